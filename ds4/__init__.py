@@ -1,0 +1,1 @@
+"""A chat server and inference engine for Apple Silicon, on MLX."""

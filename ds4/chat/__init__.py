@@ -1,0 +1,1 @@
+"""Templates, stop ids and reply parsing. Nothing here touches MLX."""

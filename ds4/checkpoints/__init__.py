@@ -1,0 +1,1 @@
+"""Saved sequences that later prompts resume from."""

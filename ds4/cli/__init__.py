@@ -1,0 +1,1 @@
+"""The ds4 and ds4-server commands."""

@@ -1,0 +1,1 @@
+"""Scheduling and the step loop, on the one thread that owns MLX."""

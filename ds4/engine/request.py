@@ -1,0 +1,93 @@
+"""What the engine is asked to do and what it reports, as plain data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ds4.errors import Ds4Error
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How tokens are drawn. A None takes the model's generation config, or else is neutral."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    """0 keeps every token."""
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    """None draws fresh entropy."""
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resume:
+    """How much of a prompt was already computed."""
+
+    cached: int
+    source: Literal["none", "memory", "rebuild", "running", "disk"]
+    diverged: int | None = None
+    """Where the prompt left the closest saved sequence, if it left it before that one's end."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    reason: Literal["stop", "length", "cancelled"]
+    generated: int
+    """Sampled and forced tokens, the stop token among them."""
+    queue_seconds: float
+    prefill_seconds: float
+    """From admission to the first token."""
+    decode_seconds: float
+    """From the first token to the last."""
+
+
+class Listener(Protocol):
+    """Follows and steers one reply. Called on the engine thread, so it must never block.
+
+    Exactly one of `finish` and `fail` comes last. An exception fails this request only.
+    """
+
+    def start(self, resume: Resume) -> None: ...
+
+    def progress(self, computed: int) -> None:
+        """That many prompt tokens are computed."""
+
+    def push(self, token: Token) -> bool:
+        """Take the next token, never a stop id. True ends the reply there."""
+
+    def take_forced(self) -> Sequence[int]:
+        """Tokens that must come next in place of sampled ones. Each is pushed back in turn."""
+
+    def allowed(self) -> NDArray[np.int32] | None:
+        """The tokens that may come next, 32 to a word, lowest bit first. None allows all."""
+
+    def finish(self, outcome: Outcome) -> None: ...
+
+    def fail(self, error: Ds4Error) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    prompt: Sequence[int]
+    max_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_ids: frozenset[int] = frozenset()
+    logprobs: int | None = None
+    """How many alternatives to report beside each token's own log-probability."""
+    marks: Sequence[int] = ()
+    """Prompt positions that later prompts are likely to branch from."""

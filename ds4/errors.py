@@ -1,0 +1,29 @@
+"""Errors whose message is fit to show to a user."""
+
+
+class Ds4Error(Exception):
+    """The base of every error that ds4 raises on purpose."""
+
+
+class ModelError(Ds4Error):
+    """The model cannot be found, read or run as configured."""
+
+
+class RequestError(Ds4Error):
+    """The request is wrong, or asks for something this model cannot do."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class ContextOverflowError(RequestError):
+    """The prompt leaves no room for a reply."""
+
+    def __init__(self, tokens: int, maximum: int, field: str | None = None) -> None:
+        # Agents match this wording to decide when to compact their history.
+        super().__init__(f"prompt is too long: {tokens} tokens > {maximum} maximum", field)
+
+
+class EngineError(Ds4Error):
+    """A valid request failed while it ran."""

@@ -1,0 +1,1 @@
+"""The op interface, its plain twins, and the choice of faster kernels."""

@@ -1,0 +1,121 @@
+"""The op interface. These bodies are the plain twins that every custom kernel must match.
+
+A backend subclasses Ops, overrides what it speeds up, and hands any call that it does not
+cover back to `super()`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+from mlx_lm.models.gated_delta import gated_delta_kernel, gated_delta_ops
+
+from ds4.kernels import plain_sampling
+from ds4.kernels.plain_sampling import Draw
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """One sequence's share of an attention call.
+
+    Its query rows belong to the last `rows` of the `length` live keys, and attend causally.
+    A ring buffer needs no unrolling: it comes with one row and no window, so order is moot.
+    """
+
+    rows: int
+    keys: mx.array
+    """The whole buffer, [1, kv_heads, capacity, size]. Rows past `length` are junk."""
+    values: mx.array
+    length: int
+    window: int | None = None
+    """How many keys a row sees, its own included."""
+
+    def mask(self) -> mx.array | str | None:
+        if self.window is None or self.length <= self.window:
+            return "causal" if self.rows > 1 else None
+        age = mx.arange(self.length - self.rows, self.length)[:, None] - mx.arange(self.length)
+        return (age >= 0) & (age < self.window)
+
+
+class Ops:
+    name = "plain ops"
+
+    attends_alone = False
+    """Whether `attend` beats stock attention even for a lone sequence."""
+
+    def attend(
+        self,
+        queries: mx.array,
+        segments: Sequence[Segment],
+        scale: float,
+        sinks: mx.array | None = None,
+    ) -> mx.array:
+        """Attention for each segment's rows, in the layout of `queries`.
+
+        That is [1, heads, rows, size] for one segment, or packed as [all rows, heads, 1, size].
+        """
+        packed = queries.shape[0] > 1
+        outputs, start = [], 0
+        for segment in segments:
+            own = queries[start : start + segment.rows].swapaxes(0, 2) if packed else queries
+            output = mx.fast.scaled_dot_product_attention(
+                own,
+                segment.keys[..., : segment.length, :],
+                segment.values[..., : segment.length, :],
+                scale=scale,
+                mask=segment.mask(),
+                sinks=sinks,
+            )
+            outputs.append(output.swapaxes(0, 2) if packed else output)
+            start += segment.rows
+        return mx.concatenate(outputs) if len(outputs) > 1 else outputs[0]
+
+    def gated_delta(
+        self,
+        q: mx.array,
+        k: mx.array,
+        v: mx.array,
+        decay: mx.array,
+        beta: mx.array,
+        state: mx.array,
+        stops: Sequence[int],
+    ) -> tuple[mx.array, list[mx.array]]:
+        """One sequence's gated delta rule: its outputs, and its state after each of `stops` rows.
+
+        Stops ascend and end with the row count. q and k are [1, rows, key heads, key size],
+        v is [1, rows, heads, value size], decay and beta are [1, rows, heads], and a state is
+        float32 [1, heads, value size, key size] in a buffer of its own.
+        """
+        on_gpu = mx.default_device() == mx.gpu and mx.metal.is_available()
+        recur = gated_delta_kernel if on_gpu and k.shape[-1] % 32 == 0 else gated_delta_ops
+        inputs = (q, k, v, decay, beta)
+        outputs, states, start = [], [], 0
+        for stop in stops:
+            pq, pk, pv, pd, pb = inputs if len(stops) == 1 else (x[:, start:stop] for x in inputs)
+            output, state = recur(pq, pk, pv, pd, pb, state)
+            outputs.append(output)
+            states.append(state)
+            start = stop
+        return mx.concatenate(outputs, axis=1) if len(outputs) > 1 else outputs[0], states
+
+    def pack(
+        self, keys: mx.array, values: mx.array, first: int, count: int
+    ) -> tuple[mx.array, mx.array]:
+        """Copy `count` rows from row `first` on, wrapping at the end, into compact buffers."""
+
+        def rows(buffer: mx.array) -> mx.array:
+            head = buffer[..., first : first + count, :]
+            wrapped = buffer[..., : count - head.shape[2], :]
+            # A slice would keep the whole buffer alive; concatenate always makes a new one.
+            return mx.concatenate([head, wrapped], axis=2)
+
+        return rows(keys), rows(values)
+
+    def restore(self, keys: mx.array, values: mx.array, capacity: int) -> tuple[mx.array, mx.array]:
+        """Copy compact rows to the start of zeroed buffers of `capacity` rows."""
+        padding = [(0, 0), (0, 0), (0, capacity - keys.shape[2]), (0, 0)]
+        return mx.pad(keys, padding), mx.pad(values, padding)
+
+    def sample(self, logits: mx.array, draws: Sequence[Draw]) -> mx.array:
+        """One uint32 token for each row of [rows, vocabulary] logits."""
+        return plain_sampling.sample(logits, draws)

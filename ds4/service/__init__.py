@@ -1,0 +1,1 @@
+"""Chats and completions in, one event stream out. Every API translates to this."""

@@ -1,0 +1,89 @@
+"""The one event stream behind every API.
+
+Each of a request's `n` choices yields Started, any Progress, then Output and Scored events,
+and ends with one Finished or Failed. Choices interleave. A choice may fail before it starts.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ds4.chat.conversation import Message
+from ds4.chat.deltas import Delta
+from ds4.errors import Ds4Error
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    """Of the prompt's tokens."""
+    completion_tokens: int
+    reasoning_tokens: int
+    """Of the completion's tokens."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timings:
+    queue_seconds: float
+    prefill_seconds: float
+    """From admission to the first token."""
+    decode_seconds: float
+    """From the first token to the last, so it covers one token fewer than were generated."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    id: int
+    data: bytes
+    logprob: float
+
+
+@dataclass(frozen=True)
+class Started:
+    choice: int
+    prompt_tokens: int
+    cached_tokens: int
+    cache_source: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    choice: int
+    computed_tokens: int
+
+
+@dataclass(frozen=True)
+class Output:
+    choice: int
+    delta: Delta
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A token's log-probability, sent ahead of whatever Output that token completes."""
+
+    choice: int
+    token: Candidate
+    top: tuple[Candidate, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finished:
+    choice: int
+    reason: FinishReason
+    stop_string: str | None
+    message: Message
+    """The choice's Output events, folded."""
+    usage: Usage
+    timings: Timings
+
+
+@dataclass(frozen=True)
+class Failed:
+    choice: int
+    error: Ds4Error
+
+
+Event = Started | Progress | Output | Scored | Finished | Failed

@@ -1,0 +1,30 @@
+"""What clients are told about the loaded model."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class StopToken:
+    id: int
+    text: str
+    sources: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    name: str
+    """The hub name, or the last part of a folder's path."""
+    created: int
+    """When it was loaded, in seconds since the epoch."""
+    architecture: str
+    parameters: int
+    quantization: str | None
+    weight_bytes: int
+    context: int
+    vocabulary: int
+    thinks: bool
+    calls_tools: bool
+    kernels: str
+    stop_tokens: tuple[StopToken, ...]
+    stop_warnings: tuple[str, ...]
+    """Where the model's files disagree, or name a token that does not exist."""

@@ -1,0 +1,32 @@
+"""The two things a client can ask for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ds4.chat.conversation import Chat
+from ds4.engine.request import Sampling
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation:
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int | None = None
+    """Clamped to the room left in the context."""
+    stop: tuple[str, ...] = ()
+    n: int = 1
+    logprobs: int | None = None
+    """None reports none; 0 only each token's own; more adds that many alternatives."""
+    ignore_eos: bool = False
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    chat: Chat
+    generation: Generation = Generation()
+
+
+@dataclass(frozen=True)
+class CompletionRequest:
+    prompt: str | Sequence[int]
+    """Raw input: here a control token's spelling is that token."""
+    generation: Generation = Generation()

@@ -1,0 +1,1 @@
+"""Metal kernel sources and their launchers."""

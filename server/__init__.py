@@ -1,0 +1,1 @@
+"""The HTTP APIs. Nothing here touches MLX."""
