@@ -1,0 +1,75 @@
+"""Fixtures for every test. `tests/support/tiny.py` explains the tiny models."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_configure(config):
+    # Never the user's own folder, but the same one in every run and worker, so that the CPU
+    # kernels are compiled once. Child processes inherit it.
+    os.environ["DS4_CACHE_DIR"] = str(_lasting_folder(config) / "ds4")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`build_model` without its first argument. Equal arguments share a folder: only read it."""
+    from tests.support.tiny import build_model
+
+    built = {}
+
+    def build(architecture="qwen3", **options):
+        key = repr((architecture, sorted(options.items())))
+        if key not in built:
+            folder = tmp_path_factory.mktemp("model") / f"tiny-{architecture}"
+            built[key] = build_model(folder, architecture, **options)
+        return built[key]
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def smollm2() -> Path:
+    """The folder of SmolLM2-135M-Instruct, in bfloat16."""
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "model.safetensors", "merges.txt"]
+    for cached_only in (True, False):
+        try:
+            folder = snapshot_download(
+                SMOLLM2, allow_patterns=patterns, local_files_only=cached_only
+            )
+        except Exception as error:
+            failure = error
+        else:
+            if (Path(folder) / "model.safetensors").exists():
+                return Path(folder)
+            failure = FileNotFoundError(f"{folder} has no weights")
+    if os.environ.get("CI") == "true":
+        raise failure
+    pytest.skip(f"{SMOLLM2} cannot be downloaded: {failure}")
+
+
+@pytest.fixture(scope="session")
+def smollm2_4bit(smollm2, pytestconfig) -> Path:
+    """SmolLM2 as `mlx_lm.convert -q` writes it. It is kept between runs."""
+    from filelock import FileLock
+    from mlx_lm import convert
+
+    parent = _lasting_folder(pytestconfig) / smollm2.name
+    parent.mkdir(parents=True, exist_ok=True)
+    folder = parent / "SmolLM2-135M-Instruct-4bit"
+    with FileLock(parent / "lock"):
+        if not folder.exists():
+            with tempfile.TemporaryDirectory(dir=parent) as scratch:
+                convert(str(smollm2), f"{scratch}/model", quantize=True)
+                Path(scratch, "model").rename(folder)
+    return folder
+
+
+def _lasting_folder(config) -> Path:
+    return config.rootpath / ".pytest_cache" / "d"

@@ -1,0 +1,55 @@
+"""Chat templates for tiny models.
+
+`PROMPT_OPENS` (the default) and `MODEL_OPENS` are one ChatML template with `enable_thinking` and
+Hermes-JSON tool calls. It drops the reasoning of earlier turns and keeps that of the current tool
+loop. They differ in who writes `<think>`: the prompt, as with Qwen3.5, or the model, as with Qwen3.
+After a tool result the prompt ends in `<|answer|>`, so that a script can tell that turn apart.
+
+Any other template needs its markers, and script chains from the last token of its prompt:
+
+    harmony = Template(
+        shared_template("openai-gpt-oss-120b"),
+        special=("<|start|>", "<|channel|>", "<|message|>", "<|end|>"),
+        end="<|return|>",
+    )
+    tiny_model("gpt_oss", template=harmony, script=Script(chains=(("assistant", ...),)))
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+SHARED_TEMPLATES = Path(__file__).resolve().parents[3] / "shared" / "templates"
+
+
+@dataclass(frozen=True)
+class Template:
+    text: str | None
+    """None saves a model without a chat template."""
+    special: tuple[str, ...] = ("<|endoftext|>", "<|im_start|>", "<|answer|>")
+    markers: tuple[str, ...] = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+    """Added tokens that are not special."""
+    end: str = "<|im_end|>"
+    """The special token that ends a turn: the eos token of every file."""
+    bos: str | None = None
+    """A special token that the tokenizer puts first when asked to add special tokens."""
+    model_opens_thinking: bool = False
+
+
+def _thinking_template(prompt_opens: bool) -> Template:
+    body = Path(__file__).with_name("thinking.jinja").read_text()
+    text = f"{{%- set prompt_opens = {str(prompt_opens).lower()} -%}}\n{body}"
+    return Template(text, model_opens_thinking=not prompt_opens)
+
+
+PROMPT_OPENS = _thinking_template(prompt_opens=True)
+MODEL_OPENS = _thinking_template(prompt_opens=False)
+NO_TEMPLATE = Template(None)
+
+
+def shared_template(name: str) -> str:
+    """A vendor's template, such as "Qwen3.5-4B". Skips the test where they are absent."""
+    if not SHARED_TEMPLATES.is_dir():
+        pytest.skip("the vendors' chat templates are not in ../shared/templates")
+    return (SHARED_TEMPLATES / f"{name.removesuffix('.jinja')}.jinja").read_text(encoding="utf-8")
