@@ -4,14 +4,16 @@ A backend subclasses Ops, overrides what it speeds up, and hands any call that i
 cover back to `super()`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
 from mlx_lm.models.gated_delta import gated_delta_kernel, gated_delta_ops
 
 from ds4.kernels import plain_sampling
+from ds4.kernels.plain_8bit import Rows8, dequantize, quantize
 from ds4.kernels.plain_sampling import Draw
+from ds4.kernels.verdict import Verdict
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +44,10 @@ class Ops:
 
     attends_alone = False
     """Whether `attend` beats stock attention even for a lone sequence."""
+
+    def calibrate(self, rehearse: Callable[[], None]) -> tuple[Verdict, ...]:
+        """Before serving, check the kernels for the shapes that `rehearse` passes to these ops."""
+        return ()
 
     def attend(
         self,
@@ -115,6 +121,19 @@ class Ops:
         """Copy compact rows to the start of zeroed buffers of `capacity` rows."""
         padding = [(0, 0), (0, 0), (0, capacity - keys.shape[2]), (0, 0)]
         return mx.pad(keys, padding), mx.pad(values, padding)
+
+    def pack_8bit(
+        self, keys: mx.array, values: mx.array, first: int, count: int
+    ) -> tuple[Rows8, Rows8]:
+        """`pack` for floating-point rows, rounded to 8 bits."""
+        keys, values = self.pack(keys, values, first, count)
+        return quantize(keys), quantize(values)
+
+    def restore_8bit(
+        self, keys: Rows8, values: Rows8, capacity: int, dtype: mx.Dtype
+    ) -> tuple[mx.array, mx.array]:
+        """`restore` from the form that `pack_8bit` makes."""
+        return self.restore(dequantize(keys, dtype), dequantize(values, dtype), capacity)
 
     def sample(self, logits: mx.array, draws: Sequence[Draw]) -> mx.array:
         """One uint32 token for each row of [rows, vocabulary] logits."""
