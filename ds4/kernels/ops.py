@@ -12,6 +12,18 @@ from mlx_lm.models.gated_delta import gated_delta_kernel, gated_delta_ops
 
 from ds4.kernels import plain_sampling
 from ds4.kernels.plain_8bit import Rows8, dequantize, quantize
+from ds4.kernels.layers import (
+    Block,
+    BlockEnd,
+    BlockStart,
+    FeedForward,
+    Layer,
+    Matrix,
+    Norm,
+    Offset,
+    Rope,
+    Rotation,
+)
 from ds4.kernels.plain_sampling import Draw
 from ds4.kernels.verdict import Verdict
 
@@ -44,6 +56,9 @@ class Ops:
 
     attends_alone = False
     """Whether `attend` beats stock attention even for a lone sequence."""
+
+    speeds_up_layers = False
+    """Whether the callables from `linear` to `block_end` beat a model's own modules."""
 
     def calibrate(self, rehearse: Callable[[], None]) -> tuple[Verdict, ...]:
         """Before serving, check the kernels for the shapes that `rehearse` passes to these ops."""
@@ -138,3 +153,87 @@ class Ops:
     def sample(self, logits: mx.array, draws: Sequence[Draw]) -> mx.array:
         """One uint32 token for each row of [rows, vocabulary] logits."""
         return plain_sampling.sample(logits, draws)
+
+    def linear(self, matrix: Matrix) -> Layer:
+        def run(x: mx.array) -> mx.array:
+            if packed := matrix.quantization:
+                y = mx.quantized_matmul(
+                    x,
+                    matrix.weight,
+                    packed.scales,
+                    packed.biases,
+                    group_size=packed.group_size,
+                    bits=packed.bits,
+                )
+            else:
+                y = x @ matrix.weight.T
+            return y if matrix.bias is None else y + matrix.bias
+
+        return run
+
+    def embedding(self, matrix: Matrix) -> Layer:
+        def run(tokens: mx.array) -> mx.array:
+            if packed := matrix.quantization:
+                return mx.dequantize(
+                    matrix.weight[tokens],
+                    packed.scales[tokens],
+                    packed.biases[tokens],
+                    group_size=packed.group_size,
+                    bits=packed.bits,
+                )
+            return matrix.weight[tokens]
+
+        return run
+
+    def rms_norm(self, norm: Norm) -> Layer:
+        return lambda x: mx.fast.rms_norm(x, norm.weight, norm.eps)
+
+    def rope(self, rotation: Rotation) -> Rope:
+        """Rotates [batch, ..., tokens, size]."""
+        return lambda x, offset: mx.fast.rope(
+            x,
+            2 * rotation.periods.size,
+            traditional=rotation.interleaved,
+            base=None,
+            scale=rotation.scale,
+            offset=offset,
+            freqs=rotation.periods,
+        )
+
+    def swiglu(self, weights: FeedForward) -> Layer:
+        gate, up, down = map(self.linear, (weights.gate, weights.up, weights.down))
+
+        def run(x: mx.array) -> mx.array:
+            gated = gate(x)
+            return down(gated * mx.sigmoid(gated) * up(x))
+
+        return run
+
+    def block_start(self, block: Block) -> BlockStart:
+        """From [batch, tokens, width] to queries, keys and values, [batch, heads, tokens, size]."""
+        norm, rope = self.rms_norm(block.attention_norm), self.rope(block.rotation)
+        query, key, value = map(self.linear, (block.query, block.key, block.value))
+        query_norm = block.query_norm and self.rms_norm(block.query_norm)
+        key_norm = block.key_norm and self.rms_norm(block.key_norm)
+
+        def heads(x: mx.array, head_norm: Layer | None = None) -> mx.array:
+            x = mx.unflatten(x, -1, (-1, block.head_size))
+            return (head_norm(x) if head_norm else x).swapaxes(1, 2)
+
+        def run(x: mx.array, offset: Offset) -> Sequence[mx.array]:
+            x = norm(x)
+            queries, keys = heads(query(x), query_norm), heads(key(x), key_norm)
+            return rope(queries, offset), rope(keys, offset), heads(value(x))
+
+        return run
+
+    def block_end(self, block: Block) -> BlockEnd:
+        """From the block's input and its attention, [batch, heads, tokens, size], to its output."""
+        output, norm = self.linear(block.output), self.rms_norm(block.feed_forward_norm)
+        feed_forward = self.swiglu(block.feed_forward)
+
+        def run(x: mx.array, attended: mx.array) -> mx.array:
+            x = x + output(attended.swapaxes(1, 2).flatten(2))
+            return x + feed_forward(norm(x))
+
+        return run
