@@ -1,0 +1,82 @@
+"""The routes, and what is answered when one of them raises."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from ds4.errors import Ds4Error
+from ds4.server.anthropic.routes import count_tokens, messages
+from ds4.server.errors import Problem
+from ds4.server.gateway import Gateway
+from ds4.server.health import health
+from ds4.server.ollama import models as ollama_models
+from ds4.server.ollama import routes as ollama
+from ds4.server.openai.chat import chat_completions
+from ds4.server.openai.completions import completions
+from ds4.server.openai.models import get_model, list_models
+from ds4.server.responses.routes import responses
+from ds4.server.responses.store import ResponseStore
+from ds4.server.wire import json_response
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+def create_app(gateway: Gateway) -> Starlette:
+    gets: dict[str, Endpoint] = {
+        "/": _root,
+        "/health": partial(health, gateway),
+        "/metrics": gateway.metrics.expose,
+        "/v1/models": partial(list_models, gateway),
+        "/v1/models/{id:path}": partial(get_model, gateway),
+        "/api/version": ollama_models.version,
+        "/api/tags": partial(ollama_models.tags, gateway),
+        "/api/ps": partial(ollama_models.running, gateway),
+    }
+    posts: dict[str, Endpoint] = {
+        "/v1/chat/completions": partial(chat_completions, gateway),
+        "/v1/completions": partial(completions, gateway),
+        "/v1/responses": partial(responses, gateway, ResponseStore()),
+        "/v1/messages": partial(messages, gateway),
+        "/v1/messages/count_tokens": partial(count_tokens, gateway),
+        "/api/show": partial(ollama_models.show, gateway),
+        "/api/chat": partial(ollama.chat, gateway),
+        "/api/generate": partial(ollama.generate, gateway),
+    }
+    return Starlette(
+        routes=[
+            *(Route(path, endpoint, methods=["GET"]) for path, endpoint in gets.items()),
+            *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()),
+        ],
+        exception_handlers={
+            HTTPException: _no_route,
+            ClientDisconnect: _gone,
+            Ds4Error: _failed,
+            Exception: _failed,
+        },
+    )
+
+
+async def _root(request: Request) -> Response:
+    return PlainTextResponse("ds4 is running\n")
+
+
+async def _failed(request: Request, error: Exception) -> Response:
+    problem = Problem.of(error)
+    return json_response(problem.for_path(request.scope["path"]), problem.status)
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    path = request.scope["path"]
+    problem = Problem(error.status_code, f"{error.detail}: {request.method} {path}")
+    return json_response(problem.for_path(path), problem.status, error.headers)
+
+
+async def _gone(request: Request, error: Exception) -> Response:
+    """The client left during its upload, so nobody reads this."""
+    return Response(status_code=400)

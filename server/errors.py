@@ -1,0 +1,54 @@
+"""Errors in the shape that each API's clients expect."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from ds4.errors import ContextOverflowError, Ds4Error, RequestError
+from ds4.server.wire import Json
+
+_ANTHROPIC_TYPES = {404: "not_found_error", 500: "api_error", 503: "overloaded_error"}
+
+
+class ShutdownError(Ds4Error):
+    def __init__(self) -> None:
+        super().__init__("the server is shutting down")
+
+
+@dataclass(frozen=True)
+class Problem:
+    status: int
+    message: str
+    field: str | None = None
+    code: str | None = None
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        match error:
+            case ContextOverflowError():
+                return cls(400, str(error), error.field, "context_length_exceeded")
+            case RequestError():
+                return cls(400, str(error), error.field)
+            case ShutdownError():
+                return cls(503, str(error))
+            case Ds4Error():
+                return cls(500, str(error))
+        return cls(500, f"internal error ({type(error).__name__}); see the server's log")
+
+    def for_path(self, path: str) -> Json:
+        if path.startswith("/v1/messages"):
+            return self.for_anthropic()
+        if path.startswith("/api/"):
+            return self.for_ollama()
+        return self.for_openai()
+
+    def for_openai(self) -> Json:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        error = {"message": self.message, "type": kind, "param": self.field, "code": self.code}
+        return {"error": error}
+
+    def for_anthropic(self) -> Json:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": self.message}}
+
+    def for_ollama(self) -> Json:
+        return {"error": self.message}

@@ -1,0 +1,104 @@
+"""Runs requests on the service for as long as their clients listen."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ds4.server.delivery import Connection, Streamed, Whole
+from ds4.server.errors import ShutdownError
+from ds4.server.feed import Feed
+from ds4.server.metrics import Metrics
+from ds4.server.reply import Reply
+from ds4.server.wire import Frame
+from ds4.service.events import Failed, Finished
+from ds4.service.requests import ChatRequest, CompletionRequest
+from ds4.service.service import Service
+
+KEEP_ALIVE_SECONDS = 5.0
+
+
+class Gateway:
+    def __init__(self, service: Service, keep_alive: float = KEEP_ALIVE_SECONDS) -> None:
+        self.service = service
+        self.keep_alive = keep_alive
+        self.metrics = Metrics(service)
+        self.feeds: set[Feed] = set()
+
+    def respond(
+        self, reply: Reply, *requests: ChatRequest | CompletionRequest, stream: bool
+    ) -> Response:
+        """The choices of several requests are numbered through."""
+        return _Exchange(self, reply, requests, stream)
+
+    def interrupt(self) -> None:
+        """End every open response with an error that its client can read."""
+        for feed in self.feeds:
+            feed.put(Failed(0, ShutdownError()))
+
+
+class _Exchange(Response):
+    def __init__(
+        self,
+        gateway: Gateway,
+        reply: Reply,
+        requests: Sequence[ChatRequest | CompletionRequest],
+        stream: bool,
+    ) -> None:
+        self._gateway = gateway
+        self._reply = reply
+        self._requests = requests
+        self._delivery = Streamed if stream else Whole
+        self._feed = Feed(eager=stream)
+        self._unfinished = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        gateway = self._gateway
+        with ExitStack() as cleanup:
+            gateway.feeds.add(self._feed)
+            cleanup.callback(gateway.feeds.discard, self._feed)
+            for request in self._requests:
+                emit = partial(self._feed.put, first_choice=self._unfinished)
+                handle = await asyncio.to_thread(gateway.service.submit, request, emit)
+                # Closing starts the turn's cache work, so it must follow the last byte.
+                cleanup.callback(handle.close)
+                self._unfinished += request.generation.n
+            cleanup.callback(lambda: gateway.metrics.abandon(self._unfinished))
+
+            disconnect = asyncio.create_task(self._await_disconnect(receive))
+            cleanup.callback(disconnect.cancel)
+            cleanup.callback(asyncio.create_task(self._tick()).cancel)
+            delivery = self._delivery(self._reply, Connection(send), gateway.keep_alive)
+            await delivery.begin()
+            while self._unfinished and not disconnect.done():
+                await self._relay(delivery)
+
+    async def _relay(self, delivery: Streamed | Whole) -> None:
+        frames: list[Frame] = []
+        for event in await self._feed.take():
+            self._gateway.metrics.observe(event)
+            if isinstance(event, Failed):
+                self._unfinished = 0
+                await delivery.fail(frames, event.error)
+                return
+            frames.extend(self._reply.add(event))
+            if isinstance(event, Finished):
+                self._unfinished -= 1
+                if not self._unfinished:
+                    await delivery.end(frames)
+                    return
+        await delivery.advance(frames)
+
+    async def _await_disconnect(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._feed.wake()
+
+    async def _tick(self) -> None:
+        # One timer for the response is cheaper than a timeout around each token.
+        while True:
+            await asyncio.sleep(self._gateway.keep_alive)
+            self._feed.wake()

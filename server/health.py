@@ -1,0 +1,36 @@
+"""/health: whether the engine makes progress, and what it holds."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ds4.server.gateway import Gateway
+from ds4.server.wire import json_response
+
+
+async def health(gateway: Gateway, request: Request) -> Response:
+    status = gateway.service.status()
+    body = {
+        "status": "ok" if status.healthy else "unhealthy",
+        "model": gateway.service.info.name,
+        "stalled_seconds": status.stalled_seconds,
+        "requests": {"running": status.running, "waiting": status.waiting},
+        "memory": {
+            "budget_bytes": status.budget_bytes,
+            "weight_bytes": status.weight_bytes,
+            "live_bytes": status.live_bytes,
+            "checkpoint_bytes": status.checkpoint_bytes,
+            "gpu_bytes": status.gpu_bytes,
+        },
+        "cache": {
+            "checkpoints": status.checkpoints,
+            "disk_bytes": status.disk_bytes,
+            "rebuilds_queued": status.rebuilds_queued,
+        },
+        "tokens": {
+            "forwarded": status.forwarded_tokens,
+            "rebuilt": status.rebuilt_tokens,
+            "rebuilt_used": status.rebuilt_tokens_used,
+            "rebuilt_wasted": status.rebuilt_tokens_wasted,
+        },
+    }
+    return json_response(body, 200 if status.healthy else 503)

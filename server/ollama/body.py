@@ -1,0 +1,135 @@
+"""Ollama's chat and generate requests, and their translation."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, field_validator
+from pydantic_core import PydanticCustomError
+
+from ds4.chat.conversation import Chat, Message, Thinking, ToolCall
+from ds4.server.body import invalid
+from ds4.server.sampling import Alternatives, SamplingFields
+from ds4.server.shapes import TEXT_ONLY, Integer, Shape, Strings, is_unfinished
+from ds4.server.tools import FunctionTool
+from ds4.server.wire import Json, dump
+from ds4.service.requests import ChatRequest, CompletionRequest, Generation
+
+
+def _no_images(images: object) -> None:
+    if images:
+        raise PydanticCustomError("images", f"cannot take images: {TEXT_ONLY}")
+
+
+NoImages = Annotated[None, BeforeValidator(_no_images)]
+
+
+class Options(SamplingFields):
+    num_predict: Annotated[Integer, Field(ge=-2)] = -1
+    """Below 1, it sets no limit."""
+    stop: Strings = Field(default_factory=list)
+
+
+class OllamaBody(Shape):
+    model: str = ""
+    stream: bool = True
+    options: Options = Options()
+    format: Json | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+
+    @field_validator("format", mode="before")
+    @classmethod
+    def _as_schema(cls, value: object) -> object:
+        if value in ("", "json"):
+            return {"type": "object"} if value else None
+        if not isinstance(value, dict):
+            raise PydanticCustomError("format", 'Input should be "json" or a JSON schema')
+        return value
+
+    def generation(self) -> Generation:
+        options = self.options
+        limit = options.num_predict if options.num_predict > 0 else None
+        logprobs = self.top_logprobs if self.logprobs else None
+        return options.build_generation(limit, options.stop, logprobs)
+
+
+class CalledFunction(Shape):
+    name: str
+    arguments: Json = Field(default_factory=dict)
+
+
+class Call(Shape):
+    id: str = ""
+    function: CalledFunction
+
+
+class ChatMessage(Shape):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str = ""
+    thinking: str | None = None
+    images: NoImages = None
+    tool_calls: list[Call] = Field(default_factory=list)
+    tool_call_id: str | None = None
+    tool_name: str | None = None
+
+
+class ChatBody(OllamaBody):
+    messages: list[ChatMessage] = Field(default_factory=list)
+    tools: list[FunctionTool] = Field(default_factory=list)
+
+    def request(self, thinking: Thinking) -> ChatRequest:
+        messages = tuple(self._messages())
+        chat = Chat(
+            messages,
+            tools=tuple(tool.function.tool() for tool in self.tools),
+            thinking=thinking,
+            schema=self.format,
+            continue_last=is_unfinished(messages),
+        )
+        return ChatRequest(chat, self.generation())
+
+    def _messages(self) -> Iterator[Message]:
+        """Most clients send no call ids, and some templates need them to pair results."""
+        ids = (f"call{number:05d}" for number in count())
+        unanswered: list[ToolCall] = []
+        for given in self.messages:
+            if given.role == "tool":
+                call_id = given.tool_call_id or _take_call(unanswered, given.tool_name)
+                yield Message("tool", given.content, tool_call_id=call_id, name=given.tool_name)
+                continue
+            unanswered = [
+                ToolCall(call.id or next(ids), call.function.name, dump(call.function.arguments))
+                for call in given.tool_calls
+            ]
+            role = "system" if given.role == "developer" else given.role
+            yield Message(role, given.content, given.thinking or None, tuple(unanswered))
+
+
+def _take_call(unanswered: list[ToolCall], name: str | None) -> str | None:
+    for index, call in enumerate(unanswered):
+        if not name or call.name == name:
+            return unanswered.pop(index).id
+    return None
+
+
+class GenerateBody(OllamaBody):
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
+        "context": ([],),
+        "suffix": ("",),
+        "template": ("",),
+    }
+
+    prompt: str = ""
+    system: str = ""
+    raw: bool = False
+    images: NoImages = None
+
+    def request(self, thinking: Thinking) -> ChatRequest | CompletionRequest:
+        if self.raw:
+            if self.system or self.format is not None:
+                raise invalid("system" if self.system else "format", "cannot be used with raw")
+            return CompletionRequest(self.prompt, self.generation())
+        system = [Message("system", self.system)] if self.system else []
+        chat = Chat((*system, Message("user", self.prompt)), thinking=thinking, schema=self.format)
+        return ChatRequest(chat, self.generation())

@@ -1,0 +1,29 @@
+"""/api/chat and /api/generate."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ds4.chat.switches import read_thinking
+from ds4.server.body import read_body
+from ds4.server.gateway import Gateway
+from ds4.server.ollama.body import ChatBody, GenerateBody
+from ds4.server.ollama.reply import ChatReply, GenerateReply
+from ds4.server.wire import json_response
+
+
+async def chat(gateway: Gateway, request: Request) -> Response:
+    raw = await read_body(request)
+    body = ChatBody.read(raw)
+    reply = ChatReply(gateway.service.info.name)
+    if not body.messages:
+        return json_response(reply.loaded())
+    return gateway.respond(reply, body.request(read_thinking(raw)), stream=body.stream)
+
+
+async def generate(gateway: Gateway, request: Request) -> Response:
+    raw = await read_body(request)
+    body = GenerateBody.read(raw)
+    reply = GenerateReply(gateway.service.info.name)
+    if not body.prompt:
+        return json_response(reply.loaded())
+    return gateway.respond(reply, body.request(read_thinking(raw)), stream=body.stream)

@@ -1,0 +1,61 @@
+"""/v1/chat/completions."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ds4.chat.deltas import CallArguments, CallStart, Delta, Reasoning, Text
+from ds4.chat.switches import read_thinking
+from ds4.server.body import read_body
+from ds4.server.figures import token_logprobs
+from ds4.server.gateway import Gateway
+from ds4.server.openai.chat_body import ChatBody
+from ds4.server.openai.choices import ChoicesReply
+from ds4.server.wire import Json
+from ds4.service.events import Finished, Scored
+
+
+async def chat_completions(gateway: Gateway, request: Request) -> Response:
+    raw = await read_body(request)
+    body = ChatBody.read(raw)
+    reply = ChatReply(gateway.service.info.name, body)
+    return gateway.respond(reply, body.request(read_thinking(raw)), stream=body.stream)
+
+
+class ChatReply(ChoicesReply):
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def opening(self, choice: int) -> Json:
+        return {"delta": {"role": "assistant", "content": ""}}
+
+    def piece(self, delta: Delta | None) -> Json:
+        match delta:
+            case Text(text):
+                return {"delta": {"content": text}}
+            case Reasoning(text):
+                return {"delta": {"reasoning_content": text}}
+            case CallStart(index, call_id, name):
+                return {"delta": {"tool_calls": [{"index": index, **_call(call_id, name, "")}]}}
+            case CallArguments(index, text):
+                more = {"index": index, "function": {"arguments": text}}
+                return {"delta": {"tool_calls": [more]}}
+            case None:
+                return {"delta": {}}
+
+    def content(self, finished: Finished) -> Json:
+        folded = finished.message
+        message: Json = {"role": "assistant", "content": folded.content}
+        if folded.reasoning:
+            message["reasoning_content"] = folded.reasoning
+        if folded.tool_calls:
+            message["content"] = folded.content or None
+            message["tool_calls"] = [_call(c.id, c.name, c.arguments) for c in folded.tool_calls]
+        return {"message": message}
+
+    def logprobs(self, choice: int, scores: list[Scored]) -> Json:
+        return {"content": [token_logprobs(scored) for scored in scores]}
+
+
+def _call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

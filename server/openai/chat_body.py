@@ -1,0 +1,152 @@
+"""A chat completion request, and its translation."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from ds4.chat.conversation import Chat, Message, Thinking, ToolCall, ToolChoice
+from ds4.server.openai.choices import ChoicesBody
+from ds4.server.sampling import Alternatives
+from ds4.server.shapes import AS_TYPE, Content, Name, Shape, is_unfinished, refuse, text_of
+from ds4.server.tools import Format, FunctionTool
+from ds4.server.wire import Json, dump
+from ds4.service.requests import ChatRequest
+
+
+def _as_json_text(value: object) -> object:
+    return dump(value) if isinstance(value, dict) else value
+
+
+class CalledFunction(Shape):
+    name: str
+    arguments: Annotated[str, BeforeValidator(_as_json_text)] = "{}"
+
+
+class Call(Shape):
+    id: str = ""
+    function: CalledFunction
+
+
+class ChatMessage(Shape):
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {"audio": (), "function_call": ()}
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content = Field(default_factory=list)
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
+    tool_calls: list[Call] = Field(default_factory=list)
+    tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.role not in ("assistant", "tool"):
+            self.require("content")
+        return self
+
+    def message(self) -> Message:
+        return Message(
+            "system" if self.role == "developer" else self.role,
+            text_of(self.content),
+            self.reasoning_content or self.reasoning or self.thinking,
+            tuple(ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls),
+            self.tool_call_id,
+            self.name,
+        )
+
+
+class Named(Shape):
+    name: Name
+
+
+class NamedTool(Shape):
+    function: Named
+
+
+class AllowedTools(Shape):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedTool]
+
+
+class Choice(Shape):
+    type: Literal["auto", "none", "required", "function", "allowed_tools"]
+    function: Named | None = None
+    allowed_tools: AllowedTools | None = None
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if self.type in ("function", "allowed_tools"):
+            self.require(self.type)
+        return self
+
+    def choice(self, parallel: bool) -> ToolChoice:
+        if self.type == "function":
+            return ToolChoice("required", self.function.name if self.function else None, parallel)
+        if self.type == "allowed_tools":
+            mode = self.allowed_tools.mode if self.allowed_tools else "auto"
+            return ToolChoice(mode, parallel=parallel)
+        return ToolChoice(self.type, parallel=parallel)
+
+    def allows(self, name: str) -> bool:
+        allowed = self.allowed_tools
+        return allowed is None or any(tool.function.name == name for tool in allowed.tools)
+
+
+class ResponseFormat(Format):
+    json_schema: Format | None = None
+
+    @model_validator(mode="after")
+    def _has_schema(self) -> Self:
+        if self.type == "json_schema" and self.given_schema is None:
+            self.require("json_schema")
+        return self
+
+    def answer_schema(self) -> Json | None:
+        nested = self.json_schema.given_schema if self.json_schema else None
+        return super().answer_schema() if nested is None or self.type == "text" else nested
+
+
+class ChatBody(ChoicesBody):
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
+        **ChoicesBody.unsupported,
+        "audio": (),
+        "chat_template": (),
+        "echo": (False,),
+        "function_call": ("none", "auto"),
+        "functions": ([],),
+        "modalities": ([], ["text"]),
+        "web_search_options": (),
+    }
+
+    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+    tools: list[FunctionTool] = Field(default_factory=list)
+    tool_choice: Annotated[Choice, AS_TYPE] = Choice(type="auto")
+    parallel_tool_calls: bool = True
+    response_format: ResponseFormat = ResponseFormat()
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    chat_template_kwargs: Json = Field(default_factory=dict)
+    continue_final_message: bool = True
+
+    @model_validator(mode="after")
+    def _alternatives_need_logprobs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise refuse("top_logprobs", "needs logprobs to be true")
+        return self
+
+    def request(self, thinking: Thinking) -> ChatRequest:
+        messages = tuple(message.message() for message in self.messages)
+        functions = (tool.function for tool in self.tools)
+        chat = Chat(
+            messages,
+            tools=tuple(f.tool() for f in functions if self.tool_choice.allows(f.name)),
+            tool_choice=self.tool_choice.choice(self.parallel_tool_calls),
+            thinking=thinking,
+            schema=self.response_format.answer_schema(),
+            template_options=self.chat_template_kwargs,
+            continue_last=self.continue_final_message and is_unfinished(messages),
+        )
+        logprobs = self.top_logprobs if self.logprobs else None
+        return ChatRequest(chat, self.build_generation(self.limit, self.stop, logprobs, self.n))

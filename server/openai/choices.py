@@ -1,0 +1,149 @@
+"""What chat completions and completions share: their options, chunks and usage."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from ds4.chat.deltas import Delta
+from ds4.server.errors import Problem
+from ds4.server.figures import timings
+from ds4.server.reply import Reply
+from ds4.server.sampling import SamplingFields
+from ds4.server.shapes import Limit, Shape, Strings
+from ds4.server.wire import DATA_EVENTS, Frame, Json, new_id
+from ds4.service.events import Event, Finished, Output, Scored, Started
+
+MAX_CHOICES = 128
+
+
+class StreamOptions(Shape):
+    include_usage: bool = False
+
+
+class ChoicesBody(SamplingFields):
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
+        **SamplingFields.unsupported,
+        "grammar": ("",),
+        "guided_choice": (),
+        "guided_grammar": (),
+        "guided_json": (),
+        "guided_regex": (),
+        "json_schema": (),
+        "prompt_logprobs": (),
+        "stop_token_ids": ([],),
+        "structured_outputs": (),
+    }
+
+    model: str = ""
+    max_tokens: Limit | None = None
+    max_completion_tokens: Limit | None = None
+    n: Annotated[Limit, Field(le=MAX_CHOICES)] = 1
+    stop: Strings = Field(default_factory=list)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    @property
+    def limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+
+class ChoicesReply(Reply):
+    framing = DATA_EVENTS
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, model: str, body: ChoicesBody) -> None:
+        self._head = {
+            "id": new_id(self.id_prefix),
+            "object": self.chunk_object,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._n = body.n
+        self._include_usage = body.stream_options.include_usage
+        self._unsent_scores: dict[int, list[Scored]] = {}
+        self._logprobs: dict[int, Json] = {}
+        self._finished: dict[int, Finished] = {}
+
+    @abstractmethod
+    def opening(self, choice: int) -> Json | None:
+        """What a choice's first chunk holds, if it needs one before its output."""
+
+    @abstractmethod
+    def piece(self, delta: Delta | None) -> Json:
+        """What a chunk holds for this delta, or for none."""
+
+    @abstractmethod
+    def content(self, finished: Finished) -> Json:
+        """What a whole choice holds."""
+
+    @abstractmethod
+    def logprobs(self, choice: int, scores: list[Scored]) -> Json:
+        """The report for the choice's next tokens: lists, which the whole reply joins."""
+
+    def add(self, event: Event) -> Iterator[Frame]:
+        choice = event.choice
+        match event:
+            case Output():
+                yield self._chunk(choice, self.piece(event.delta))
+            case Scored():
+                self._unsent_scores.setdefault(choice, []).append(event)
+            case Started() if opening := self.opening(choice):
+                yield self._chunk(choice, opening)
+            case Finished():
+                self._finished[choice] = event
+                chunk = self._chunk(choice, self.piece(None), event.reason)
+                yield {**chunk, "timings": timings(event)}
+
+    def end(self) -> Iterator[Frame]:
+        if self._include_usage:
+            yield {**self._head, "choices": [], **self._totals()}
+        yield "data: [DONE]\n\n"
+
+    def keep_alive(self) -> Iterable[Frame]:
+        return [": keep-alive\n\n"]
+
+    def fail(self, problem: Problem) -> Iterable[Frame]:
+        return [problem.for_openai()]
+
+    def whole(self) -> Json:
+        choices = [
+            {
+                "index": index,
+                **self.content(finished),
+                "logprobs": self._logprobs.get(index),
+                "finish_reason": finished.reason,
+            }
+            for index, finished in sorted(self._finished.items())
+        ]
+        return {**self._head, "object": self.whole_object, "choices": choices, **self._totals()}
+
+    def _chunk(self, choice: int, piece: Json, reason: str | None = None) -> Json:
+        logprobs = None
+        if scores := self._unsent_scores.pop(choice, None):
+            logprobs = self.logprobs(choice, scores)
+            joined = self._logprobs.setdefault(choice, {})
+            for key, values in logprobs.items():
+                joined.setdefault(key, []).extend(values)
+        entry = {"index": choice, **piece, "logprobs": logprobs, "finish_reason": reason}
+        return {**self._head, "choices": [entry]}
+
+    def _totals(self) -> Json:
+        usages = [finished.usage for _, finished in sorted(self._finished.items())]
+        prompts = usages[:: self._n]  # A prompt counts once, however many choices it has.
+        prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
+        completion_tokens = sum(usage.completion_tokens for usage in usages)
+        usage = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(usage.reasoning_tokens for usage in usages)
+            },
+        }
+        return {"usage": usage, "timings": timings(self._finished[0])}

@@ -1,0 +1,119 @@
+"""/v1/completions: raw text or token ids, with no chat template."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+from pydantic import model_validator
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ds4.chat.deltas import Delta, Text
+from ds4.server.body import invalid, read_body
+from ds4.server.figures import logprob
+from ds4.server.gateway import Gateway
+from ds4.server.openai.choices import MAX_CHOICES, ChoicesBody, ChoicesReply
+from ds4.server.sampling import Alternatives
+from ds4.server.shapes import Limit, refuse
+from ds4.server.wire import Json
+from ds4.service.events import Candidate, Finished, Scored
+from ds4.service.requests import CompletionRequest
+from ds4.service.service import Service
+
+Prompt = str | list[int]
+
+
+async def completions(gateway: Gateway, request: Request) -> Response:
+    body = CompletionBody.read(await read_body(request))
+    prompts = body.prompts()
+    echoes = [""] * len(prompts)
+    if body.echo:
+        echoes = [await _spell(gateway.service, prompt) for prompt in prompts]
+    generation = body.build_generation(body.limit, body.stop, body.logprobs, body.n)
+    reply = CompletionReply(gateway.service.info.name, body, echoes)
+    requests = [CompletionRequest(prompt, generation) for prompt in prompts]
+    return gateway.respond(reply, *requests, stream=body.stream)
+
+
+async def _spell(service: Service, prompt: Prompt) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    # This runs before the service has checked the ids.
+    if not all(0 <= token < service.info.vocabulary for token in prompt):
+        raise invalid("prompt", f"token ids must be from 0 to {service.info.vocabulary - 1}")
+    return await asyncio.to_thread(service.decode, prompt)
+
+
+class CompletionBody(ChoicesBody):
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
+        **ChoicesBody.unsupported,
+        "response_format": ({"type": "text"},),
+        "suffix": ("",),
+    }
+
+    prompt: Any
+    echo: bool = False
+    logprobs: Alternatives | None = None
+    best_of: Limit | None = None
+
+    @model_validator(mode="after")
+    def _can_be_honoured(self) -> Self:
+        if self.best_of not in (None, 1, self.n):
+            raise refuse("best_of", "not supported by this server")
+        if self.echo and self.logprobs is not None:
+            raise refuse("logprobs", "not available for the prompt, so not together with echo")
+        return self
+
+    def prompts(self) -> list[Prompt]:
+        prompts = [self.prompt] if _is_prompt(self.prompt) else self.prompt
+        if not isinstance(prompts, list) or not all(map(_is_prompt, prompts)):
+            raise invalid("prompt", "must be a string, a list of token ids, or a list of either")
+        if len(prompts) * self.n > MAX_CHOICES:
+            raise invalid("prompt", f"prompts times n must be at most {MAX_CHOICES}")
+        return prompts
+
+
+def _is_prompt(value: object) -> bool:
+    if isinstance(value, list):
+        return all(type(token) is int for token in value)
+    return isinstance(value, str)
+
+
+class CompletionReply(ChoicesReply):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, model: str, body: CompletionBody, echoes: list[str]) -> None:
+        super().__init__(model, body)
+        self._echoes = [echo for echo in echoes for _ in range(body.n)]
+        self._offsets = [0] * len(self._echoes)
+
+    def opening(self, choice: int) -> Json | None:
+        return {"text": self._echoes[choice]} if self._echoes[choice] else None
+
+    def piece(self, delta: Delta | None) -> Json:
+        return {"text": delta.text if isinstance(delta, Text) else ""}
+
+    def content(self, finished: Finished) -> Json:
+        return {"text": self._echoes[finished.choice] + finished.message.content}
+
+    def logprobs(self, choice: int, scores: list[Scored]) -> Json:
+        offsets = []
+        for scored in scores:
+            offsets.append(self._offsets[choice])
+            # Every byte but a UTF-8 continuation starts a character.
+            self._offsets[choice] += sum(byte & 0xC0 != 0x80 for byte in scored.token.data)
+        return {
+            "tokens": [_name(scored.token) for scored in scores],
+            "token_logprobs": [logprob(scored.token) for scored in scores],
+            "top_logprobs": [{_name(top): logprob(top) for top in s.top} for s in scores],
+            "text_offset": offsets,
+        }
+
+
+def _name(candidate: Candidate) -> str:
+    """Parts of characters are spelled out, or they would collide as keys."""
+    try:
+        return candidate.data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in candidate.data)

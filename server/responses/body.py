@@ -1,0 +1,78 @@
+"""A Responses request, and its translation."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from ds4.chat.conversation import Chat, Message, Thinking
+from ds4.server.body import invalid
+from ds4.server.responses.items import Item, messages_of
+from ds4.server.responses.tools import Choice, Definition, flatten
+from ds4.server.sampling import Alternatives, SamplingFields
+from ds4.server.shapes import AS_TYPE, Limit, Shape, refuse, string_or_list
+from ds4.server.tools import Format
+from ds4.server.wire import Json
+from ds4.service.requests import ChatRequest
+
+_AS_USER_MESSAGE = string_or_list(lambda text: {"role": "user", "content": text})
+
+
+class TextOptions(Shape):
+    format: Format = Format()
+
+    @model_validator(mode="after")
+    def _has_schema(self) -> Self:
+        if self.format.type == "json_schema" and self.format.given_schema is None:
+            raise refuse("format.schema", "field required")
+        return self
+
+
+class ReasoningOptions(Shape):
+    summary: str = "none"
+
+
+class ResponsesBody(SamplingFields):
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
+        **SamplingFields.unsupported,
+        "background": (False,),
+        "conversation": (),
+        "prompt": (),
+    }
+
+    model: str = ""
+    input: Annotated[list[Item], _AS_USER_MESSAGE] = Field(default_factory=list)
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    stream: bool = False
+    max_output_tokens: Limit | None = None
+    tools: list[Definition] = Field(default_factory=list)
+    tool_choice: Annotated[Choice, AS_TYPE] = Choice(type="auto")
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    include: list[str] = Field(default_factory=list)
+    top_logprobs: Alternatives = 0
+    metadata: dict[str, str] = Field(default_factory=dict)
+    chat_template_kwargs: Json = Field(default_factory=dict)
+
+    def request(self, items: Sequence[Item], thinking: Thinking) -> ChatRequest:
+        """`items` is the whole conversation, with what the store added to the input."""
+        messages = messages_of(items)
+        if self.instructions:
+            messages.insert(0, Message("system", self.instructions))
+        if not messages:
+            raise invalid("input", "must hold at least one message")
+        tools = (offered.tool for offered in flatten(self.tools))
+        chat = Chat(
+            tuple(messages),
+            tools=tuple(tool for tool in tools if self.tool_choice.allows(tool.name)),
+            tool_choice=self.tool_choice.choice(self.parallel_tool_calls),
+            thinking=thinking,
+            schema=self.text.format.answer_schema(),
+            template_options=self.chat_template_kwargs,
+        )
+        scored = self.top_logprobs or "message.output_text.logprobs" in self.include
+        logprobs = self.top_logprobs if scored else None
+        return ChatRequest(chat, self.build_generation(self.max_output_tokens, logprobs=logprobs))

@@ -1,0 +1,26 @@
+"""/v1/responses."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ds4.chat.switches import read_thinking
+from ds4.server.body import read_body
+from ds4.server.gateway import Gateway
+from ds4.server.responses.body import ResponsesBody
+from ds4.server.responses.items import Item
+from ds4.server.responses.reply import ResponseReply
+from ds4.server.responses.store import ResponseStore
+from ds4.server.wire import Json
+
+
+async def responses(gateway: Gateway, store: ResponseStore, request: Request) -> Response:
+    raw = await read_body(request)
+    body = ResponsesBody.read(raw)
+    items = store.resolve(body.previous_response_id, body.input)
+
+    def remember(response: Json) -> None:
+        if body.store:
+            store.put(response["id"], [*items, *map(Item.read, response["output"])])
+
+    reply = ResponseReply(gateway.service.info.name, body, raw, remember)
+    return gateway.respond(reply, body.request(items, read_thinking(raw)), stream=body.stream)

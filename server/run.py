@@ -1,0 +1,84 @@
+"""Opening the port and serving on it."""
+
+import asyncio
+import logging
+import signal
+import socket
+
+import uvicorn
+
+from ds4.errors import Ds4Error
+from ds4.server.app import create_app
+from ds4.server.gateway import Gateway
+from ds4.service.service import Service
+
+logger = logging.getLogger(__name__)
+
+DRAIN_SECONDS = 2.0
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Claim the port. Clients that connect before `serve` wait for it."""
+    if not 0 <= port <= 65535:
+        raise Ds4Error(f"cannot listen on port {port}: it must be between 0 and 65535")
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
+    except (OSError, UnicodeError):
+        raise Ds4Error(f"cannot listen on {host!r}: it is no address or known host name") from None
+    # IPv4 first: clients told "localhost" all try it, and only some try IPv6.
+    family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    try:
+        # asyncio turns off Nagle's delay only on sockets that name their protocol.
+        sock = socket.socket(family, kind, protocol)
+        try:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.bind(address)
+            sock.listen()
+        except OSError:
+            sock.close()
+            raise
+    except OSError as error:
+        raise Ds4Error(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    return sock
+
+
+def url_of(sock: socket.socket) -> str:
+    host, port = sock.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def serve(service: Service, sock: socket.socket) -> None:
+    """Serve until SIGINT or SIGTERM, then let open responses drain, and return."""
+    server = Server(Gateway(service))
+    # uvicorn raises the signal again once it has stopped. These handlers absorb it.
+    signals = (signal.SIGINT, signal.SIGTERM)
+    previous = [signal.signal(number, server.handle_exit) for number in signals]
+    try:
+        logger.info("Serving %s at %s", service.info.name, url_of(sock))
+        server.run([sock])
+    finally:
+        for number, handler in zip(signals, previous, strict=True):
+            signal.signal(number, handler)
+
+
+class Server(uvicorn.Server):
+    def __init__(self, gateway: Gateway, drain: float = DRAIN_SECONDS) -> None:
+        config = uvicorn.Config(
+            create_app(gateway),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            # Longer than clients keep idle connections, so that they never reuse a closing one.
+            timeout_keep_alive=120,
+            timeout_graceful_shutdown=int(drain) + 2,
+        )
+        super().__init__(config)
+        self._gateway = gateway
+        self._drain = drain
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(self._drain, self._gateway.interrupt)
+        await super().shutdown(sockets)

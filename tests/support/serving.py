@@ -1,0 +1,25 @@
+"""A real server on a free loopback port."""
+
+import threading
+from contextlib import contextmanager
+
+from ds4.server.gateway import KEEP_ALIVE_SECONDS, Gateway
+from ds4.server.run import Server, listen, url_of
+
+
+@contextmanager
+def serving(service, *, keep_alive=KEEP_ALIVE_SECONDS):
+    """Serve `service` from a thread and yield the URL, without /v1. The caller closes `service`."""
+    server = Server(Gateway(service, keep_alive), drain=0)
+    with listen("127.0.0.1", 0) as sock:
+        url = url_of(sock)
+        thread = threading.Thread(target=server.run, args=([sock],), daemon=True)
+        thread.start()
+        while thread.is_alive() and not server.started:
+            thread.join(0.005)
+        assert server.started, "the server did not start"
+        try:
+            yield url
+        finally:
+            server.should_exit = True
+            thread.join()
