@@ -1,0 +1,121 @@
+"""Building a model from its folder with mlx-lm's loader."""
+
+import json
+import tempfile
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+from mlx.utils import tree_flatten
+from mlx_lm import utils as mlx_lm_utils
+
+from ds4.errors import ModelError
+from ds4.model.config import read_json
+from ds4.model.folder import ModelFolder
+
+# How `Module.load_weights` begins its complaints.
+_MISFITS = ("Missing ", "Received ", "Expected shape ")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedModel:
+    module: nn.Module
+    architecture: str
+    parameters: int
+    quantization: str | None
+    """The format of most quantized weights, such as "4-bit" or "mxfp4"."""
+    weight_bytes: int
+    """In memory. The files are larger if they hold parts that text does not need."""
+
+
+def load_model(folder: ModelFolder, trust_remote_code: bool) -> LoadedModel:
+    """Read all weights into memory. Call it on the thread that will run the model."""
+    try:
+        with _tidy_view(folder) as view:
+            module, _ = mlx_lm_utils.load_model(
+                view, get_model_classes=_model_classes, trust_remote_code=trust_remote_code
+            )
+    except Exception as error:
+        # Model files raise whatever a bad config value happens to cause.
+        raise ModelError(_explain(folder, error)) from error
+    weights = tree_flatten(module.parameters(), destination={})
+    assert isinstance(weights, dict)
+    return LoadedModel(
+        module=module,
+        architecture=str(folder.config.get("model_type", "custom")),
+        parameters=mlx_lm_utils.get_total_parameters(module),
+        quantization=_quantization(module),
+        weight_bytes=sum(array.nbytes for array in weights.values()),
+    )
+
+
+@contextmanager
+def _tidy_view(folder: ModelFolder) -> Iterator[Path]:
+    """The folder as mlx-lm needs it, which reads every model*.safetensors and only plain JSON."""
+    with tempfile.TemporaryDirectory(prefix="ds4-") as scratch:
+        view = Path(scratch)
+        (view / "config.json").write_text(json.dumps(folder.config))
+        (view / "generation_config.json").write_text(json.dumps(folder.generation))
+        if (modelopt := folder.path / "hf_quant_config.json").exists():
+            (view / modelopt.name).write_text(json.dumps(read_json(modelopt)))
+        for number, file in enumerate(folder.weight_files):
+            (view / f"model-{number}.safetensors").symlink_to(file)
+        # A model's own code may read any of its neighbours.
+        for entry in folder.path.iterdir():
+            if entry.suffix != ".safetensors" and not (view / entry.name).exists():
+                (view / entry.name).symlink_to(entry)
+        yield view
+
+
+def _model_classes(config: dict[str, Any]) -> tuple[Any, Any]:
+    model_class, arguments_class = mlx_lm_utils._get_classes(config)
+    if config["model_type"] != "gpt2":
+        return model_class, arguments_class
+
+    def build(arguments: Any) -> Any:
+        model = model_class(arguments)
+        sanitize = model.sanitize
+        model.sanitize = lambda weights: sanitize(_bare_gpt2_weights(weights))
+        return model
+
+    return build, arguments_class
+
+
+def _bare_gpt2_weights(weights: dict[str, mx.array]) -> dict[str, mx.array]:
+    """mlx-lm knows GPT-2's names only as saved without the head, which repeats the embedding."""
+    return {
+        name.removeprefix("transformer."): array
+        for name, array in weights.items()
+        if not name.endswith(("lm_head.weight", ".attn.masked_bias"))
+    }
+
+
+def _quantization(module: nn.Module) -> str | None:
+    sizes: Counter[str] = Counter()
+    for layer in module.modules():
+        if hasattr(layer, "bits") and "weight" in layer:
+            mode = getattr(layer, "mode", "affine")
+            sizes[f"{layer.bits}-bit" if mode == "affine" else mode] += layer.weight.nbytes
+    return sizes.most_common(1)[0][0] if sizes else None
+
+
+def _explain(folder: ModelFolder, error: Exception) -> str:
+    detail = textwrap.shorten(str(error), 200, placeholder=" ...")
+    config = folder.path / "config.json"
+    if isinstance(error, MemoryError) or "malloc" in detail:
+        return f"{folder.name} does not fit in memory ({detail}); use a smaller or quantized model"
+    if isinstance(error, ValueError) and detail.startswith(_MISFITS):
+        return (
+            f"the weights do not fit {config} ({detail}); "
+            "take both from the same revision of the model"
+        )
+    return (
+        f"cannot build the model that {config} describes ({type(error).__name__}: {detail}); "
+        "check that file, or download the model again"
+    )
