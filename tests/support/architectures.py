@@ -29,6 +29,7 @@ _SPECIFIC = {
         "linear_key_head_dim": 32,
         "linear_value_head_dim": 32,
         "linear_conv_kernel_dim": 4,
+        "rope_parameters": {"type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.5},
     },
     "gemma3_text": {**_WINDOWED, "query_pre_attn_scalar": 32},
     "gemma4_text": {

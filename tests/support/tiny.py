@@ -12,10 +12,11 @@ and builds each distinct model once:
     tiny_model(script=None)                       # a random head, for sampling; it never stops
     tiny_model("llama", bits=4, dtype="bfloat16", config={"max_position_embeddings": 256})
 
-Those folders are shared: to change files, call `build_model(tmp_path / "name")` instead.
+On a CPU, MLX runs unquantized experts (qwen3_moe, gpt_oss, deepseek_v3) only in float32.
+Those folders are shared: to change files, use the fixture `model_copy`, or `build_model`.
 
 A script holds under greedy decoding, which a scripted model's generation config asks for. Each
-scripted token has a probability of only about a half, so that a wrong cache moves its
+scripted token has a probability of only about a third, so that a wrong cache moves its
 log-probability (`reference.py` has the right values). With `certain=True` the script also holds
 under sampling and penalties, but only the other tokens' log-probabilities show the context.
 """

@@ -5,15 +5,19 @@ successor; no layer writes there, so the code reaches the head at any context le
 mix the context into the second half, which the head adds to the logits as a smaller, random term.
 """
 
+import re
+
 import numpy as np
 
 _EMBEDDINGS = ("embed_tokens.weight", "embeddings.weight")
 _WRITERS = ("o_proj", "out_proj", "down_proj", "per_layer_projection")
 _CODE_SIZE = 2.0
-_WRITE_SIZE = 1.2
-# About the log of the vocabulary's size. The scripted token is then far ahead of every other, yet
+_WRITE_SIZE = 1.5
+# Sharp attention in the later layers amplifies what the first one gathers from far back.
+_FIRST_SHARPNESS, _LATER_SHARPNESS = 2.0, 4.0
+# Near the log of the vocabulary's size. The scripted token is then far ahead of every other, yet
 # far from certain, so its own log-probability shows the context too.
-_LIKELY_LOGIT = 7.0
+_LIKELY_LOGIT = 5.0
 _CERTAIN_LOGIT = 60.0
 
 
@@ -28,8 +32,8 @@ def write_script(weights, config, successors, certain, rng) -> None:
     targets = sorted(set(successors))
     codes = np.zeros((size, half))
     codes[targets] = _distinct_codes(len(targets), half, rng)
-    context = rng.normal(0, 0.6, (size, half))
-    context[targets] = rng.normal(0, 1.0, half) + rng.normal(0, 0.1, (len(targets), half))
+    context = rng.normal(0, 0.3, (size, half))
+    context[targets] = rng.choice([-1.0, 1.0], half) + rng.normal(0, 0.1, (len(targets), half))
     logit = _CERTAIN_LOGIT if certain else _LIKELY_LOGIT
     head = np.hstack([codes * logit / (1.25 * half), context / np.sqrt(half)])
     _write_ends(weights, config, codes[successors], head, rng)
@@ -44,7 +48,7 @@ def write_random_head(weights, config, silent, rng) -> None:
 
 
 def _write_ends(weights, config, codes, head, rng) -> None:
-    embedding = np.hstack([codes * _CODE_SIZE, rng.normal(0, 0.7, codes.shape)])
+    embedding = np.hstack([codes * _CODE_SIZE, rng.normal(0, 0.4, codes.shape)])
     if config["model_type"].startswith("gemma"):
         embedding /= np.sqrt(config["hidden_size"])
     for name in weights:
@@ -71,7 +75,7 @@ def _parameter(name, shape, config, rng):
     if kind == "layer_scalar":
         return np.full(shape, 0.9)
     if "norm" in owner and kind == "weight":
-        return _norm(owner, shape, config, rng)
+        return _norm(name, owner, shape, config, rng)
     if owner == "conv1d" and kind == "weight":
         return rng.normal(0, 0.5, shape)
     is_matrix = kind == "weight" and len(shape) > 1
@@ -79,23 +83,35 @@ def _parameter(name, shape, config, rng):
     if owner in _WRITERS:
         rows = np.moveaxis(values, -2 if is_matrix else -1, 0)
         rows[: config["hidden_size"] // 2] = 0
-        values *= _write_size(config)
+        # Qwen3.5 gates its attention's output, which halves it.
+        attention = 2 if config["model_type"] == "qwen3_5" else 1
+        values *= _write_size(config) * (attention if owner == "o_proj" else 0.6)
     elif owner in ("q_proj", "q_b_proj"):
-        values *= 1.5
+        values *= _sharpness(name)
+    elif owner == "k_proj":
+        # Where no norm follows, this makes up for the small context half.
+        values *= 2.5
     return values
+
+
+def _sharpness(name):
+    return _FIRST_SHARPNESS if ".layers.0." in name else _LATER_SHARPNESS
 
 
 def _write_size(config):
     return _WRITE_SIZE / np.sqrt(2 * config["num_hidden_layers"])
 
 
-def _norm(owner, shape, config, rng):
+def _norm(name, owner, shape, config, rng):
     architecture = config["model_type"]
     scale = rng.uniform(0.9, 1.1, shape)
     if architecture.startswith("gemma") and owner.startswith("post_"):
         # Gemma normalizes what a layer writes, which undoes the size of its projection.
-        scale *= 0.5 * _write_size(config)
+        scale *= 0.35 * _write_size(config)
     elif owner == "q_norm":
         # Gemma 4 does not scale its attention scores.
-        scale *= 1.5 / np.sqrt(shape[0]) if architecture == "gemma4_text" else 1.5
+        scale *= _sharpness(name) / (np.sqrt(shape[0]) if architecture == "gemma4_text" else 1)
+    elif owner == "input_layernorm" or re.search(r"layers\.\d+\.norm\.", name):
+        # Mixers read mostly the context half, since many tokens share one code.
+        scale *= np.repeat([0.2, 2.4], shape[0] // 2)
     return scale - 1 if architecture == "gemma3_text" else scale
