@@ -1,6 +1,7 @@
 """Fixtures for every test. `tests/support/tiny.py` explains the tiny models."""
 
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -30,6 +31,12 @@ def tiny_model(tmp_path_factory):
         return built[key]
 
     return build
+
+
+@pytest.fixture
+def model_copy(tiny_model, tmp_path) -> Path:
+    """The default tiny model's folder, in a copy that the test may change."""
+    return shutil.copytree(tiny_model().path, tmp_path / "my-model")
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,138 @@
+import shutil
+import threading
+
+import pytest
+from huggingface_hub import constants, snapshot_download
+
+from ds4.model import folder as folder_module
+from ds4.model.folder import find_model
+from ds4.model.loading import load_model
+from tests.support.folders import edit_config, refusal, shard_names, split_weights, write_index
+from tests.support.hub import Hub
+
+NAME = "owner/tiny"
+
+
+@pytest.fixture
+def hub(model_copy, tmp_path, monkeypatch):
+    """The hub client talks only to this server, which offers `model_copy`, and has a new cache."""
+    with Hub(NAME, model_copy) as server:
+        files = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_only_the_needed_files_are_downloaded(hub, capsys):
+    split_weights(hub.folder)
+    needed = sorted(file.name for file in hub.folder.iterdir())
+    (hub.folder / "original").mkdir()
+    extras = ["custom.py", "pytorch_model.bin", "trainer_state.json", "consolidated.safetensors"]
+    for extra in [*extras, shard_names(3)[0], "original/tokenizer.model", "._tokenizer.model"]:
+        (hub.folder / extra).write_text(extra)
+
+    folder = find_model(NAME, False)
+    assert sorted(hub.downloads) == needed
+    assert (folder.name, load_model(folder, False).architecture) == (NAME, "qwen3")
+    printed = capsys.readouterr()
+    assert "100%" in printed.err
+    assert not printed.out
+
+    find_model(NAME, True)
+    assert hub.downloads[len(needed) :] == ["custom.py"]
+
+
+def test_no_name_is_the_default_model(hub, monkeypatch):
+    monkeypatch.setattr(folder_module, "default_model", lambda: NAME)
+    assert find_model(None, False).name == NAME
+
+
+def test_a_stale_index_on_the_hub(hub):
+    write_index(hub.folder, shard_names(2))
+    assert [file.name for file in find_model(NAME, False).weight_files] == ["model.safetensors"]
+
+
+def test_a_cached_model_needs_no_network(hub):
+    first = find_model(NAME, False)
+    hub.requests.clear()
+    assert find_model(NAME, False) == first
+    # As an older hub client leaves the cache.
+    shutil.rmtree(first.path.parents[1] / "trees")
+    assert find_model(NAME, False) == first
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("lost", [shard_names(2)[1], "chat_template.jinja", "tokenizer.json"])
+def test_an_interrupted_download_is_completed(hub, lost):
+    split_weights(hub.folder)
+    snapshot_download(NAME, ignore_patterns=lost)
+    hub.downloads.clear()
+    assert (find_model(NAME, False).path / lost).exists()
+    assert hub.downloads == [lost]
+
+
+def test_offline_a_copy_that_can_run_is_used_with_a_warning(hub, monkeypatch, caplog):
+    snapshot_download(NAME, ignore_patterns="generation_config.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert find_model(NAME, False).generation == {}
+    assert "incomplete copy" in caplog.text
+
+
+def test_offline_without_the_weights(hub, monkeypatch):
+    snapshot_download(NAME, ignore_patterns="*.safetensors")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "unset HF_HUB_OFFLINE" in refusal(NAME)
+    assert "unset HF_HUB_OFFLINE" in refusal("owner/other")
+
+
+def test_no_such_repository(hub):
+    assert "owner/typo is neither a folder nor a model on the" in refusal("owner/typo")
+
+
+def test_a_gated_repository(hub):
+    hub.gated = True
+    assert f"{NAME} is gated" in refusal(NAME)
+
+
+def test_no_network(hub):
+    hub.shutdown()
+    hub.server_close()
+    assert "check the network" in refusal(NAME)
+
+
+def test_a_cache_that_cannot_be_written(hub, tmp_path):
+    (tmp_path / "cache").touch()
+    assert "set HF_HOME" in refusal(NAME)
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [({"model_type": "bert"}, "'bert'"), ({"model_file": "custom.py"}, "--trust-remote-code")],
+)
+def test_a_model_that_cannot_run_is_refused_before_its_weights_come(hub, change, complaint):
+    edit_config(hub.folder, **change)
+    assert complaint in refusal(NAME)
+    assert "model.safetensors" not in hub.downloads
+
+
+def test_a_gguf_repository(hub):
+    shutil.rmtree(hub.folder)
+    hub.folder.mkdir()
+    (hub.folder / "tiny-Q4_0.gguf").write_text("GGUF")
+    assert f"{NAME}/tiny-Q4_0.gguf is in GGUF format" in refusal(NAME)
+    assert hub.downloads == []
+
+
+def test_a_damaged_blob_is_named(hub):
+    blob = find_model(NAME, False).weight_files[0].resolve()
+    blob.chmod(0o644)
+    blob.write_bytes(blob.read_bytes()[:-1])
+    assert f"delete {blob} and" in refusal(NAME)
+    blob.unlink()
+    assert load_model(find_model(NAME, False), False).architecture == "qwen3"
