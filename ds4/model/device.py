@@ -1,0 +1,31 @@
+"""The machine's memory, and the limits that MLX is given."""
+
+import mlx.core as mx
+import psutil
+
+_MOST_POOLED_GPU = 1 << 30
+_MOST_POOLED_CPU = 32 << 20
+"""The system's allocator is cheap, so a CPU gains little from a pool."""
+
+
+def has_gpu() -> bool:
+    return mx.default_device() == mx.gpu
+
+
+def usable_memory() -> int:
+    return _working_set() or psutil.virtual_memory().total * 3 // 4
+
+
+def limit_memory(budget: int, pool: int, wire: bool) -> None:
+    mx.set_cache_limit(min(pool, _MOST_POOLED_GPU if has_gpu() else _MOST_POOLED_CPU))
+    if wire and (working_set := _working_set()):
+        # Wired pages are never compressed or swapped out between requests.
+        mx.set_wired_limit(min(budget, working_set))
+
+
+def gpu_bytes() -> int | None:
+    return mx.get_active_memory() + mx.get_cache_memory() if has_gpu() else None
+
+
+def _working_set() -> int:
+    return int(mx.device_info().get("max_recommended_working_set_size", 0))

@@ -1,0 +1,117 @@
+"""What an unmodified mlx-lm model is handed in place of its caches during a packed pass.
+
+Tokens are packed as [rows, 1], so everything that treats tokens apart runs once for all
+sequences. Only the mixing of tokens runs per sequence, on each sequence's own stock cache.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models.cache import CacheList, KVCache, RotatingKVCache
+
+from ds4.kernels.ops import Ops, Segment
+from ds4.model.layer_state import State
+from ds4.model.span import Span
+
+
+class Batch:
+    """The layout of one pass. A lone span keeps the stock layout, [1, rows]."""
+
+    def __init__(self, spans: Sequence[Span], ops: Ops, routes: bool) -> None:
+        self.spans = spans
+        self.ops = ops
+        self.routes = routes
+        self.packed = len(spans) > 1
+        self.bounds = list(pairwise(accumulate((len(span) for span in spans), initial=0)))
+        self.offset: int | mx.array = spans[0].cache.length
+        if self.packed:
+            self.offset = mx.array(
+                [span.cache.length + row for span in spans for row in range(len(span))]
+            )
+        self.captured: dict[int, list[State]] = {}
+        """A recurrent layer's state at each of its span's stops, by the id of its cache."""
+
+    def views(self) -> list["LayerView | None"]:
+        layers = zip(*(span.cache.layers for span in self.spans), strict=True)
+        return [None if caches[0] is None else LayerView(self, caches) for caches in layers]
+
+    def split(self, packed: mx.array, axis: int) -> list[mx.array]:
+        """Each span's rows, moved from the batch axis to the sequence axis `axis`."""
+        if not self.packed:
+            return [packed]
+        parts = mx.split(packed, [start for start, _ in self.bounds[1:]])
+        return [part if part.shape[0] == 1 else part.swapaxes(0, axis) for part in parts]
+
+    def join(self, parts: Sequence[mx.array]) -> mx.array:
+        """The inverse of `split` for hidden states."""
+        return mx.concatenate(list(parts), axis=1).swapaxes(0, 1) if self.packed else parts[0]
+
+
+@dataclass(frozen=True, slots=True)
+class Masks:
+    """Stands in for a mask. A model that computes with its mask fails on it, and is not packed."""
+
+    each: list[Any]
+    window: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Routed:
+    """Stands in for keys on their way from the cache to the attention function."""
+
+    batch: Batch
+    buffers: list[tuple[mx.array, mx.array, int]]
+    ring: int | None
+
+    def attend(
+        self, queries: mx.array, scale: float, masks: Masks, sinks: mx.array | None
+    ) -> mx.array:
+        window = masks.window or self.ring
+        if self.ring and window != self.ring:
+            raise NotImplementedError("a window that is not the size of its ring")
+        segments = [
+            Segment(end - start, *buffers, None if self.ring and end - start == 1 else window)
+            for (start, end), buffers in zip(self.batch.bounds, self.buffers, strict=True)
+        ]
+        return self.batch.ops.attend(queries, segments, scale, sinks)
+
+
+class LayerView:
+    """One layer's caches, one for each span."""
+
+    __slots__ = ("batch", "caches", "offset", "routed")
+    # Without this, `__getitem__` would make a view iterable.
+    __iter__ = None
+
+    def __init__(self, batch: Batch, caches: Sequence[Any]) -> None:
+        self.batch = batch
+        self.caches = caches
+        self.offset = batch.offset
+        kind = type(caches[0])
+        self.routed = batch.routes and (
+            kind is KVCache or (kind is RotatingKVCache and caches[0].keep == 0)
+        )
+        """Whether the layer's projections stay batched, with only attention run per sequence."""
+
+    def __getitem__(self, index: int) -> "LayerView":
+        if not isinstance(self.caches[0], CacheList):
+            raise NotImplementedError("recurrent state used outside its mixer")
+        return LayerView(self.batch, [cache[index] for cache in self.caches])
+
+    def make_mask(self, _rows: int, **options: Any) -> Masks:
+        pairs = zip(self.caches, self.batch.spans, strict=True)
+        each = [cache.make_mask(len(span), **options) for cache, span in pairs]
+        return Masks(each, options.get("window_size"))
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Routed, None]:
+        if not self.routed:
+            raise NotImplementedError("a cache updated outside its mixer")
+        split = self.batch.split
+        buffers = []
+        for cache, *own in zip(self.caches, split(keys, 2), split(values, 2), strict=True):
+            live, _ = cache.update_and_fetch(*own)
+            buffers.append((cache.keys, cache.values, live.shape[2]))
+        return Routed(self.batch, buffers, getattr(self.caches[0], "max_size", None)), None
