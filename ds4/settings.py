@@ -21,10 +21,12 @@ class Settings:
     max_batch: int = 16
     prefill_chunk: int = 2048
     """The most prompt tokens in one step."""
+    step_timeout: float = 300
+    """Seconds after which a step counts as stuck, and the requests that wait on it fail."""
     memory_mb: int | None = None
     """The budget for weights, live caches and checkpoints. None derives it from the machine."""
     wire_memory: bool = True
     checkpoint_mb: int | None = None
-    """The share of the budget that checkpoints may fill. 0 keeps none."""
+    """The most that checkpoints may fill. 0 keeps none; None derives it from the budget."""
     rebuild: Literal["background", "lazy"] = "background"
     trace: Path | None = None

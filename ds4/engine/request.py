@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from ds4.errors import Ds4Error
 
+Source = Literal["none", "memory", "rebuild", "running", "disk"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
@@ -39,7 +41,7 @@ class Resume:
     """How much of a prompt was already computed."""
 
     cached: int
-    source: Literal["none", "memory", "rebuild", "running", "disk"]
+    source: Source
     diverged: int | None = None
     """Where the prompt left the closest saved sequence, if it left it before that one's end."""
 
@@ -89,5 +91,7 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     logprobs: int | None = None
     """How many alternatives to report beside each token's own log-probability."""
+    constrained: bool = False
+    """Whether the listener may restrict the next token."""
     marks: Sequence[int] = ()
     """Prompt positions that later prompts are likely to branch from."""

@@ -1,0 +1,69 @@
+"""The one memory budget: weights, working space, live caches and checkpoints."""
+
+import logging
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from ds4.checkpoints.store import StoreLimits
+from ds4.errors import ModelError
+from ds4.model.cache import Footprint
+from ds4.settings import Settings
+
+log = logging.getLogger(__name__)
+
+MB = 1 << 20
+_CONTEXT_IF_UNSTATED = 131072
+_MOST_SCRATCH = 6144 * MB
+_MARKS = range(2, 13)
+
+
+@dataclass(frozen=True)
+class Budget:
+    total: int
+    weights: int
+    footprint: Footprint
+
+    @property
+    def scratch(self) -> int:
+        """For a step's activations and MLX's buffer pool."""
+        return min((self.total - self.weights) // 4, _MOST_SCRATCH)
+
+    @property
+    def room(self) -> int:
+        """For live caches and checkpoints."""
+        return self.total - self.weights - self.scratch
+
+    @property
+    def marks(self) -> int:
+        """How many marks a sequence may hold. One can run to hundreds of megabytes."""
+        size = max(1, self.footprint.mark_bytes(_CONTEXT_IF_UNSTATED))
+        return min(max(self.room // 8 // size, _MARKS.start), _MARKS[-1])
+
+    def sequence_bytes(self, tokens: int) -> int:
+        """The most that a sequence of this length needs."""
+        return self.footprint.cache_bytes(tokens) + self.marks * self.footprint.mark_bytes(tokens)
+
+    def context(self, wanted: int | None, own: int | None) -> int:
+        """The longest sequence to accept. One of that length always fits when it runs alone."""
+        tokens = wanted or own or _CONTEXT_IF_UNSTATED
+        if own and tokens > own:
+            log.warning("Context of %d tokens cut to the model's own %d", tokens, own)
+            tokens = own
+        fits = bisect_right(range(1, tokens + 1), self.room, key=self.sequence_bytes)
+        if fits < 2:
+            raise ModelError(
+                f"the weights take {self.weights / MB:.0f} MB of a {self.total / MB:.0f} MB memory "
+                "budget, which leaves no room for a cache; raise --memory-mb or use a smaller model"
+            )
+        if fits < tokens:
+            level = logging.WARNING if wanted else logging.INFO
+            log.log(level, "Context of %d tokens cut to the %d that fit in memory", tokens, fits)
+        return fits
+
+    def store_limits(self, settings: Settings, own_context: int | None) -> StoreLimits:
+        if settings.checkpoint_mb is not None:
+            most = min(settings.checkpoint_mb * MB, self.room)
+            return StoreLimits(most, most, self.marks)
+        # An idle server should not sit on all the memory it may use under load.
+        share = min(self.room // 3, self.sequence_bytes(own_context or _CONTEXT_IF_UNSTATED))
+        return StoreLimits(share, self.room, self.marks)

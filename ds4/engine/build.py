@@ -1,0 +1,91 @@
+"""Loads a model and assembles the step loop around it, on the MLX thread."""
+
+import gc
+import logging
+import time
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from ds4.engine.budget import MB, Budget
+from ds4.engine.loop import StepLoop
+from ds4.engine.pace import Pace
+from ds4.errors import ModelError
+from ds4.kernels.plain_sampling import Draw
+from ds4.kernels.selection import select_ops
+from ds4.model import device
+from ds4.model.folder import ModelFolder
+from ds4.model.loading import load_model
+from ds4.model.runner import Runner
+from ds4.model.span import Span
+from ds4.model.tuning import tune
+from ds4.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_WARM_UP = (1, 2, 3, 4)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """What other threads may know of the loaded model."""
+
+    architecture: str
+    parameters: int
+    quantization: str | None
+    weight_bytes: int
+    vocabulary: int
+    context: int
+    kernels: str
+
+
+def build_loop(folder: ModelFolder, settings: Settings) -> tuple[StepLoop, Profile]:
+    total = settings.memory_mb * MB if settings.memory_mb else device.usable_memory()
+    if folder.weight_bytes >= total:
+        raise ModelError(
+            f"{folder.name} has {folder.weight_bytes / MB:.0f} MB of weights, and the memory "
+            f"budget is {total / MB:.0f} MB; raise --memory-mb or use a smaller model"
+        )
+    ops = select_ops(settings)
+    model = load_model(folder, settings.trust_remote_code)
+    tune(model.module, ops)
+    runner = Runner(model.module, ops)
+    budget = Budget(total, model.weight_bytes, runner.footprint)
+    context = budget.context(settings.context, folder.context)
+    device.limit_memory(total, budget.scratch // 2, settings.wire_memory)
+    log.info(
+        "Memory: %.0f MB in all, %.0f MB of weights, %.0f MB for caches; context %d tokens",
+        *(size / MB for size in (total, budget.weights, budget.room)),
+        context,
+    )
+    log.info("Batches: %s", runner.packing.value)
+    pace = Pace(settings.prefill_chunk, _warm_up(runner))
+    loop = StepLoop(runner, budget, budget.store_limits(settings, folder.context), pace, settings)
+    return loop, Profile(
+        architecture=model.architecture,
+        parameters=model.parameters,
+        quantization=model.quantization,
+        weight_bytes=model.weight_bytes,
+        vocabulary=runner.vocabulary,
+        context=context,
+        kernels=ops.name,
+    )
+
+
+def release_thread() -> None:
+    """Free the model here, since its arrays belong to this thread's streams."""
+    gc.collect()
+    mx.synchronize()
+    mx.clear_cache()
+    mx.clear_streams()
+
+
+def _warm_up(runner: Runner) -> float:
+    """Returns a first, low guess at the prefill rate."""
+    started = time.perf_counter()
+    logits = runner.forward([Span(runner.new_cache(), _WARM_UP)]).logits
+    assert logits is not None
+    mx.eval(logits)
+    seconds = time.perf_counter() - started
+    mx.eval(runner.ops.sample(logits, [Draw(0, 1.0, top_k=20, top_p=0.9)]))
+    return len(_WARM_UP) / seconds

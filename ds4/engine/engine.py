@@ -1,0 +1,172 @@
+"""The one thread that owns MLX, as other threads see it."""
+
+import itertools
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from ds4.engine.request import Listener, Request
+from ds4.engine.sequence import Sequence
+from ds4.engine.status import Status
+from ds4.engine.watched import Watched
+from ds4.errors import EngineError
+from ds4.tokens import as_tokens
+
+if TYPE_CHECKING:
+    from ds4.engine.loop import StepLoop
+
+log = logging.getLogger(__name__)
+
+_DELIVERY_GRACE = 1.0
+"""Seconds that background work waits for a finished reply to reach a slow client."""
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """A submitted request."""
+
+    sequence: Sequence
+    listener: Watched
+
+
+class Engine:
+    def __init__(
+        self, build: Callable[[], "StepLoop"], release: Callable[[], None], step_timeout: float
+    ) -> None:
+        """Runs `build` on the new thread and waits for it. `release` is that thread's last act."""
+        self._step_timeout = step_timeout
+        self._mail: queue.SimpleQueue[Callable[[StepLoop], None]] = queue.SimpleQueue()
+        self._numbers = itertools.count(1)
+        self._lock = threading.Lock()
+        self._open: set[Ticket] = set()
+        self._idle_waiters: list[threading.Event] = []
+        self._closed = threading.Event()
+        self._status = Status()
+        self._step_began: float | None = None
+
+        built: Future[None] = Future()
+        self._thread = threading.Thread(
+            target=self._main, args=(build, release, built), name="ds4-engine", daemon=True
+        )
+        self._thread.start()
+        built.result()
+        threading.Thread(target=self._watch, name="ds4-watchdog", daemon=True).start()
+
+    def submit(self, request: Request, listener: Listener) -> Ticket:
+        watched = Watched(listener)
+        ticket = Ticket(Sequence(next(self._numbers), request, watched), watched)
+        with self._lock:
+            if self._closed.is_set():
+                raise EngineError("the engine has shut down")
+            self._open.add(ticket)
+            self._mail.put(lambda loop: loop.add(ticket.sequence))
+        return ticket
+
+    def release(self, ticket: Ticket) -> None:
+        """The client has all that it will get: cancel what still runs."""
+        ticket.sequence.cancelled = True
+        with self._lock:
+            self._open.discard(ticket)
+        self._mail.put(lambda loop: None)
+
+    def warm(self, turn: Ticket, prefix: Iterable[int], marks: Iterable[int]) -> None:
+        """The turn's conversation is expected to go on from `prefix`."""
+        tokens, positions = as_tokens(prefix), tuple(marks)
+        self._mail.put(lambda loop: loop.warm(turn.sequence, tokens, positions))
+
+    def wait_until_idle(self) -> None:
+        """Returns once no request or background work is left."""
+        idle = threading.Event()
+        with self._lock:
+            if self._closed.is_set():
+                return
+            self._mail.put(lambda loop: self._idle_waiters.append(idle))
+        idle.wait()
+
+    def status(self) -> Status:
+        began = self._step_began
+        stalled = 0.0 if began is None else time.monotonic() - began
+        healthy = stalled < self._step_timeout and not self._closed.is_set()
+        return replace(self._status, stalled_seconds=stalled, healthy=healthy)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+        self._mail.put(lambda loop: None)
+        self._thread.join(self._step_timeout)
+
+    def _main(
+        self, build: Callable[[], "StepLoop"], release: Callable[[], None], built: Future[None]
+    ) -> None:
+        try:
+            self._serve(build, built)
+        except BaseException as error:
+            if built.done():
+                log.exception("The engine stopped")
+            else:
+                built.set_exception(error)
+        finally:
+            with self._lock:
+                self._closed.set()
+            self._fail_open("the engine has shut down")
+            for waiter in self._idle_waiters:
+                waiter.set()
+            release()
+
+    def _serve(self, build: Callable[[], "StepLoop"], built: Future[None]) -> None:
+        loop = build()
+        self._status = loop.status()
+        built.set_result(None)
+        patience: float | None = None
+        while not self._closed.is_set():
+            self._read_mail(loop, patience)
+            self._step_began = time.monotonic()
+            patience = self._work(loop)
+            self._step_began = None
+            self._status = loop.status()
+            while patience is None and self._idle_waiters:
+                self._idle_waiters.pop().set()
+        self._read_mail(loop, 0)
+        loop.close()
+
+    def _work(self, loop: "StepLoop") -> float | None:
+        """Returns how long to wait for mail next. None is until some comes."""
+        if loop.has_requests:
+            loop.step()
+            return 0
+        if delivery := self._delivery_wait():
+            return delivery
+        return 0 if loop.background() else None
+
+    def _read_mail(self, loop: "StepLoop", patience: float | None) -> None:
+        try:
+            if patience != 0:
+                self._mail.get(timeout=patience)(loop)
+            while not self._mail.empty():
+                self._mail.get()(loop)
+        except queue.Empty:
+            return
+
+    def _delivery_wait(self) -> float:
+        """No cache work runs while a reply's last bytes are on their way."""
+        with self._lock:
+            ends = [ticket.listener.ended_at or 0 for ticket in self._open]
+        return max(0, max(ends, default=0) + _DELIVERY_GRACE - time.monotonic()) if ends else 0
+
+    def _watch(self) -> None:
+        # A call into MLX cannot be interrupted, but nobody need wait for it.
+        while not self._closed.wait(min(1, self._step_timeout / 4)):
+            if not self.status().healthy:
+                self._fail_open(f"a model step has been stuck for over {self._step_timeout:g} s")
+
+    def _fail_open(self, reason: str) -> None:
+        with self._lock:
+            tickets, self._open = self._open, set()
+        for ticket in tickets:
+            ticket.sequence.cancelled = True
+            ticket.listener.fail(EngineError(reason))

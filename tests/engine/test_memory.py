@@ -1,0 +1,87 @@
+import mlx.core as mx
+import pytest
+
+from ds4.engine import admission
+from ds4.engine.pace import ALONE_SECONDS, Pace
+from ds4.errors import ModelError
+from ds4.model import device
+from tests.support.driving import WIDE, text
+
+
+def test_the_context_is_the_models_own_or_less_on_request(drive, caplog):
+    config = {"max_position_embeddings": 300}
+    contexts = [drive(config=config, context=wanted).profile.context for wanted in (None, 99, 999)]
+    assert contexts == [300, 99, 300]
+    assert "999 tokens cut to the model's own 300" in caplog.text
+
+
+def test_the_context_shrinks_to_what_fits_and_a_request_that_long_runs(drive, architecture):
+    driver = drive(architecture, config=WIDE, memory_mb=4)
+    context = driver.profile.context
+    assert 200 < context < 2000
+    held = []
+    reply = driver.run(
+        text(context - 4), 4, on_token=lambda _: held.append(driver.engine.status().live_bytes)
+    )
+    assert reply.outcome.reason == "length"
+    status = driver.idle_status()
+    assert 0 < status.weight_bytes + max(held) <= status.budget_bytes == 4 << 20
+
+
+def test_weights_over_the_budget_are_refused_before_loading(drive, monkeypatch):
+    monkeypatch.setattr(mx, "load", lambda *args: pytest.fail("loaded"))
+    with pytest.raises(ModelError, match=r"MB of weights, and the memory budget is 1 MB"):
+        drive(config={"intermediate_size": 1024}, memory_mb=1)
+
+
+def test_replies_that_outgrow_memory_together_take_turns_and_stay_right(
+    drive, overlap, monkeypatch
+):
+    monkeypatch.setattr(admission, "_REPLY_ALLOWANCE", 8)
+    driver = drive(config=WIDE, memory_mb=3)
+    budget, scheduler = driver.loop._budget, driver.loop._scheduler
+    assert 2 * budget.sequence_bytes(250) <= budget.room < 2 * budget.sequence_bytes(270)
+    used, waited = [], []
+
+    def measure(_):
+        live = sum(sequence.checkpoint.cache.nbytes for sequence in scheduler.running)
+        used.append(live + driver.loop.store.nbytes)
+        waited.append(len(scheduler.waiting))
+
+    options = {"temperature": 1, "seed": 1}
+    with driver.paused():
+        replies = [driver.submit(text(230, i), 40, on_token=measure, **options) for i in range(2)]
+    driver.wait(*replies)
+
+    assert waited[20] == 0 < max(waited)
+    assert max(used) <= budget.room
+    for reply in replies:
+        assert reply.ids == driver.run(reply.prompt, 40, **options).ids
+        driver.assert_cold(reply)
+
+
+def test_chunks_shrink_with_the_context_and_the_measured_rate():
+    pace = Pace(2048, tokens_per_second=1e6)
+    assert pace.chunk(ALONE_SECONDS, 1000) == 2048
+    assert pace.chunk(ALONE_SECONDS, 100_000) < 350
+    for _ in range(30):
+        pace.record(200, seconds=2)
+    assert pace.chunk(ALONE_SECONDS, 1000) == 192
+
+
+@pytest.mark.parametrize(("wire", "expected"), [(True, [50 << 20]), (False, [])])
+def test_the_pool_is_capped_and_wiring_is_optional(drive, monkeypatch, wire, expected):
+    wired, pooled = [], []
+    monkeypatch.setattr(device, "_working_set", lambda: 1 << 40)
+    monkeypatch.setattr(mx, "set_wired_limit", wired.append)
+    monkeypatch.setattr(mx, "set_cache_limit", pooled.append)
+    drive(memory_mb=30, wire_memory=wire)
+    assert wired == expected
+    assert 0 < pooled[0] < (50 << 20) // 4
+
+
+def test_a_long_reply_leaves_no_lazy_state_behind(drive, architecture, overlap):
+    driver = drive(architecture)
+    active = []
+    driver.run(text(20), 200, on_token=lambda _: active.append(mx.get_active_memory()))
+    assert min(active[-20:]) <= max(active[20:40])
