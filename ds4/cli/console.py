@@ -1,0 +1,23 @@
+"""How the commands log, and how they end on an ordinary mistake."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ds4.errors import Ds4Error
+
+
+def show_log(level: int) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("ds4").setLevel(level)
+
+
+@contextmanager
+def one_line_errors(program: str) -> Iterator[None]:
+    try:
+        yield
+    except Ds4Error as error:
+        sys.exit(f"{program}: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,118 @@
+"""The flags that the commands share. Each sets the field of Settings that it is stored under."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import fields
+from importlib.metadata import version
+from pathlib import Path
+
+from ds4.settings import Settings
+
+_DEFAULTS = Settings()
+
+
+def new_parser(program: str, description: str) -> argparse.ArgumentParser:
+    # An abbreviation that works today would break when a later flag shares its start.
+    parser = argparse.ArgumentParser(prog=program, description=description, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"ds4 {version('ds4')}")
+    return parser
+
+
+def whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if text.isdecimal() and int(text) >= least and (most is None or int(text) <= most):
+            return int(text)
+        bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
+        raise argparse.ArgumentTypeError(f"needs a whole number {bounds}, not {text!r}")
+
+    return parse
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    _add_model(parser.add_argument_group("model").add_argument)
+    _add_engine(parser.add_argument_group("engine").add_argument)
+    _add_checkpoints(parser.add_argument_group("checkpoints").add_argument)
+
+
+def read_settings(arguments: argparse.Namespace) -> Settings:
+    given = {field.name: getattr(arguments, field.name, None) for field in fields(Settings)}
+    return Settings(**{name: value for name, value in given.items() if value is not None})
+
+
+def _add_model(add: Callable[..., object]) -> None:
+    add("-m", "--model", help="a folder or a Hugging Face name (default: one for this machine)")
+    add("--trust-remote-code", action="store_true", help="run Python code that the model ships")
+    add(
+        "-c",
+        "--ctx",
+        dest="context",
+        type=whole_number(2),
+        metavar="N",
+        help="context in tokens (default: the model's own, as far as memory allows)",
+    )
+    add(
+        "-n",
+        "--tokens",
+        dest="max_tokens",
+        type=whole_number(1),
+        metavar="N",
+        help="reply limit for requests that set none (default: the rest of the context)",
+    )
+    add("--think", action="store_true", default=None, help="think unless told not to (default)")
+    add("--nothink", dest="think", action="store_false", help="think only when a request asks")
+
+
+def _add_engine(add: Callable[..., object]) -> None:
+    add("--kernels", choices=("auto", "off"), help="off runs stock MLX ops (default: auto)")
+    add(
+        "-t",
+        "--threads",
+        type=whole_number(1),
+        metavar="N",
+        help="threads for the CPU kernels (default: one per core)",
+    )
+    add(
+        "--max-batch",
+        type=whole_number(1),
+        metavar="N",
+        help=f"replies generated at once (default: {_DEFAULTS.max_batch})",
+    )
+    add(
+        "--prefill-chunk",
+        type=whole_number(1),
+        metavar="N",
+        help=f"most prompt tokens in one step (default: {_DEFAULTS.prefill_chunk})",
+    )
+    add(
+        "--step-timeout",
+        type=whole_number(1),
+        metavar="SECONDS",
+        help=f"fail requests when a step takes longer (default: {_DEFAULTS.step_timeout})",
+    )
+    add(
+        "--memory-mb",
+        type=whole_number(1),
+        metavar="MB",
+        help="budget for weights, live caches and checkpoints (default: by the machine)",
+    )
+    add(
+        "--no-wire",
+        dest="wire_memory",
+        action="store_false",
+        help="do not keep the model's memory resident on a Mac",
+    )
+    add("--trace", type=Path, metavar="FILE", help="append prompts and output as JSON lines")
+
+
+def _add_checkpoints(add: Callable[..., object]) -> None:
+    add(
+        "--checkpoint-mb",
+        type=whole_number(0),
+        metavar="MB",
+        help="memory for checkpoints; 0 keeps none (default: a share of the budget)",
+    )
+    add(
+        "--rebuild",
+        choices=("background", "lazy"),
+        help="prefill the next turn while idle, or only when it is asked for (default: background)",
+    )

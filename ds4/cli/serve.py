@@ -1,0 +1,32 @@
+"""The ds4-server command."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import closing
+
+from ds4.cli.console import one_line_errors, show_log
+from ds4.cli.options import add_settings, new_parser, read_settings, whole_number
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = new_parser("ds4-server", "Serve a model over the OpenAI, Anthropic and Ollama APIs.")
+    parser.add_argument("--host", default="127.0.0.1", help="address (default: %(default)s)")
+    parser.add_argument(
+        "--port", type=whole_number(0, 65535), default=8000, help="port (default: %(default)s)"
+    )
+    add_settings(parser)
+    arguments = parser.parse_args(argv)
+    show_log(logging.INFO)
+    with one_line_errors(parser.prog):
+        # Imported late, so that --help and a taken port answer at once.
+        from ds4.server.run import listen, serve
+
+        with listen(arguments.host, arguments.port) as sock:
+            from ds4.service.startup import start
+
+            with closing(start(read_settings(arguments))) as service:
+                serve(service, sock)
+
+
+if __name__ == "__main__":
+    main()

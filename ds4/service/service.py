@@ -1,0 +1,154 @@
+"""The one door to the model, for every API."""
+
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from typing import Protocol
+
+from ds4.chat.conversation import Chat
+from ds4.chat.format import ChatFormat
+from ds4.chat.prompt import Prompt
+from ds4.engine.engine import Engine
+from ds4.engine.request import Request, Sampling
+from ds4.engine.status import Status
+from ds4.errors import ContextOverflowError, RequestError
+from ds4.service.choice import Choice
+from ds4.service.defaults import resolve_sampling
+from ds4.service.events import Event, Finished
+from ds4.service.info import ModelInfo
+from ds4.service.journal import Journal
+from ds4.service.requests import ChatRequest, CompletionRequest, Generation
+from ds4.service.turn import Turn
+
+log = logging.getLogger(__name__)
+
+
+class Handle(Protocol):
+    def close(self) -> None:
+        """Call once the last byte is sent or the client has gone. Never blocks.
+
+        It cancels what still runs. Only then does the turn's background work begin.
+        """
+
+
+class Service:
+    def __init__(
+        self,
+        engine: Engine,
+        chats: ChatFormat,
+        info: ModelInfo,
+        journal: Journal,
+        sampling: Sampling,
+        max_tokens: int | None,
+    ) -> None:
+        self.info = info
+        self._engine = engine
+        self._chats = chats
+        self._journal = journal
+        self._sampling = sampling
+        self._max_tokens = max_tokens
+        self._follow_ups = ThreadPoolExecutor(1, thread_name_prefix="ds4-follow-up")
+
+    def submit(
+        self, request: ChatRequest | CompletionRequest, emit: Callable[[Event], None]
+    ) -> Handle:
+        """Blocks while it renders and tokenizes. A RequestError comes before anything runs.
+
+        `emit` is called on the engine thread, and must not block.
+        """
+        generation = request.generation
+        sampling = resolve_sampling(generation.sampling, self._sampling, self.info.vocabulary)
+        chat = request.chat if isinstance(request, ChatRequest) else None
+        prompt = self._prompt(request)
+        shared = Request(
+            prompt=prompt.tokens,
+            max_tokens=self._reply_limit(prompt, generation, "messages" if chat else "prompt"),
+            stop_ids=frozenset() if generation.ignore_eos else self._chats.stop_ids.ids,
+            logprobs=generation.logprobs,
+            marks=prompt.marks,
+        )
+        turn = Turn(chat, prompt, self._engine, emit, self._queue_follow_up)
+        for index in range(generation.n):
+            if chat is None:
+                parser = self._chats.raw_parser(generation.stop)
+            else:
+                parser = self._chats.parser(prompt, generation.stop)
+            turn.choices.append(
+                Choice(index, len(prompt.tokens), parser, self._chats.token_bytes, turn.emit)
+            )
+        for choice in turn.choices:
+            # Far apart, so that seed 1's second choice is not seed 2's first.
+            seed = None if sampling.seed is None else sampling.seed + (choice.index << 64)
+            own = replace(
+                shared, sampling=replace(sampling, seed=seed), constrained=choice.parser.constrained
+            )
+            turn.tickets.append(self._engine.submit(own, choice))
+        return turn
+
+    def count_tokens(self, chat: Chat) -> int:
+        return self._chats.count(chat)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._chats.decode(tokens)
+
+    def status(self) -> Status:
+        return self._engine.status()
+
+    def wait_until_idle(self) -> None:
+        """Returns once the closed requests' background work is done and none is running."""
+        self._engine.wait_until_idle()
+        self._follow_ups.submit(self._engine.wait_until_idle).result()
+
+    def close(self) -> None:
+        self._engine.close()
+        self._follow_ups.shutdown()
+        self._journal.close()
+
+    def _prompt(self, request: ChatRequest | CompletionRequest) -> Prompt:
+        if isinstance(request, ChatRequest):
+            return self._chats.prompt(request.chat)
+        if not request.prompt:
+            raise RequestError("prompt is empty", "prompt")
+        if isinstance(request.prompt, str):
+            return self._chats.raw_prompt(request.prompt)
+        last = self.info.vocabulary - 1
+        for token in request.prompt:
+            if not 0 <= token <= last:
+                raise RequestError(
+                    f"prompt has token {token}, but ids run from 0 to {last}", "prompt"
+                )
+        return Prompt(list(request.prompt), self._chats.decode(request.prompt))
+
+    def _reply_limit(self, prompt: Prompt, generation: Generation, field: str) -> int:
+        if not prompt.tokens:
+            raise RequestError("the prompt has no tokens", field)
+        room = self.info.context - len(prompt.tokens)
+        if room < 1:
+            raise ContextOverflowError(len(prompt.tokens), self.info.context - 1, field)
+        if generation.max_tokens is not None and generation.max_tokens < 1:
+            raise RequestError("max_tokens must be at least 1", "max_tokens")
+        return min(generation.max_tokens or self._max_tokens or room, room)
+
+    def _queue_follow_up(self, turn: Turn) -> None:
+        with suppress(RuntimeError):  # The service has closed.
+            self._follow_ups.submit(self._follow_up, turn)
+
+    def _follow_up(self, turn: Turn) -> None:
+        try:
+            self._predict_next_turn(turn)
+            self._journal.record(turn)
+        except Exception:
+            log.exception("Could not follow up on a request")
+
+    def _predict_next_turn(self, turn: Turn) -> None:
+        """Of several choices the client will keep one, and the first is the best guess."""
+        ending = turn.endings[0]
+        if turn.chat is None or not isinstance(ending, Finished):
+            return
+        if ending.reason == "length" or not turn.choices[0].parser.completed:
+            return
+        prefix = self._chats.next_prefix(turn.chat, ending.message)
+        if prefix is not None and len(prefix.tokens) < self.info.context:
+            self._engine.warm(turn.tickets[0], prefix.tokens, prefix.marks)

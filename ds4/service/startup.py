@@ -1,0 +1,71 @@
+"""Builds a running service from settings."""
+
+import logging
+import time
+
+from ds4.chat.format import ChatFormat
+from ds4.engine.build import Profile, build_loop, release_thread
+from ds4.engine.engine import Engine
+from ds4.engine.loop import StepLoop
+from ds4.model.folder import ModelFolder, find_model
+from ds4.model.tokenizer import load_tokenizer
+from ds4.service.defaults import model_sampling
+from ds4.service.info import ModelInfo, StopToken
+from ds4.service.journal import Journal
+from ds4.service.service import Service
+from ds4.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def start(settings: Settings) -> Service:
+    folder = find_model(settings.model, settings.trust_remote_code)
+    log.info("Loading %s", folder.name)
+    tokenizer = load_tokenizer(folder.path, settings.trust_remote_code)
+    engine, profile = _start_engine(folder, settings)
+    try:
+        chats = ChatFormat(
+            folder.path, tokenizer, vocabulary=profile.vocabulary, think=settings.think
+        )
+        journal = Journal(chats, settings.trace)
+    except BaseException:
+        engine.close()
+        raise
+    info = _describe(folder, profile, chats)
+    for token in info.stop_tokens:
+        log.info("Stop id %d %r, from %s", token.id, token.text, ", ".join(token.sources))
+    for warning in info.stop_warnings:
+        log.warning("%s", warning)
+    sampling = model_sampling(folder.generation)
+    return Service(engine, chats, info, journal, sampling, settings.max_tokens)
+
+
+def _start_engine(folder: ModelFolder, settings: Settings) -> tuple[Engine, Profile]:
+    profiles = []
+
+    def build() -> StepLoop:
+        loop, profile = build_loop(folder, settings)
+        profiles.append(profile)
+        return loop
+
+    return Engine(build, release_thread, settings.step_timeout), profiles[0]
+
+
+def _describe(folder: ModelFolder, profile: Profile, chats: ChatFormat) -> ModelInfo:
+    return ModelInfo(
+        name=folder.name,
+        created=int(time.time()),
+        architecture=profile.architecture,
+        parameters=profile.parameters,
+        quantization=profile.quantization,
+        weight_bytes=profile.weight_bytes,
+        context=profile.context,
+        vocabulary=profile.vocabulary,
+        thinks=chats.thinks,
+        calls_tools=chats.calls_tools,
+        kernels=profile.kernels,
+        stop_tokens=tuple(
+            StopToken(token.id, token.text, token.sources) for token in chats.stop_ids.tokens
+        ),
+        stop_warnings=chats.stop_ids.warnings,
+    )

@@ -1,0 +1,53 @@
+"""A request from its submission until its client is done with it."""
+
+import threading
+from collections.abc import Callable
+
+from ds4.chat.conversation import Chat
+from ds4.chat.prompt import Prompt
+from ds4.engine.engine import Engine, Ticket
+from ds4.service.choice import Choice
+from ds4.service.events import Event, Failed, Finished
+
+
+class Turn:
+    def __init__(
+        self,
+        chat: Chat | None,
+        prompt: Prompt,
+        engine: Engine,
+        emit: Callable[[Event], None],
+        follow_up: Callable[["Turn"], None],
+    ) -> None:
+        """`follow_up` is called once, when every choice has ended and the client has closed."""
+        self.chat = chat
+        self.prompt = prompt
+        self.choices: list[Choice] = []
+        self.tickets: list[Ticket] = []
+        self.endings: dict[int, Finished | Failed] = {}
+        self._engine = engine
+        self._emit = emit
+        self._follow_up = follow_up
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def emit(self, event: Event) -> None:
+        if not self._closed:
+            self._emit(event)
+        if isinstance(event, Finished | Failed):
+            with self._lock:
+                self.endings[event.choice] = event
+                self._follow_up_if_over()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            for ticket in self.tickets:
+                self._engine.release(ticket)
+            self._follow_up_if_over()
+
+    def _follow_up_if_over(self) -> None:
+        if self._closed and self.tickets and len(self.endings) == len(self.tickets):
+            self._follow_up(self)
