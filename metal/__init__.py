@@ -1,1 +1,1 @@
-"""Metal kernel sources and their launchers."""
+"""Metal kernels and their launchers. They take plain arrays and know nothing else of ds4."""

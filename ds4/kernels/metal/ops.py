@@ -1,0 +1,143 @@
+"""Sends each call to its Metal kernel if its case was kept, and otherwise to the twin."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import mlx.core as mx
+
+from ds4.kernels.metal.attend_case import MOST_ROWS, AttendCase
+from ds4.kernels.metal.calibration import settle
+from ds4.kernels.metal.case import Case
+from ds4.kernels.metal.check import Clock
+from ds4.kernels.metal.delta_case import DeltaCase
+from ds4.kernels.metal.rows_case import RowsCase
+from ds4.kernels.metal.sample_case import SampleCase
+from ds4.kernels.metal.store import VerdictStore
+from ds4.kernels.ops import Ops, Segment
+from ds4.kernels.plain_8bit import Rows8
+from ds4.kernels.plain_sampling import Draw
+from ds4.kernels.verdict import Verdict
+from ds4.metal import attention, checkpoint, gated_delta, sampling
+from ds4.metal.library import Library
+
+
+class MetalOps(Ops):
+    name = "Metal"
+
+    def __init__(
+        self, library: Library, kept: Iterable[Case] = (), clock: Clock = time.perf_counter
+    ) -> None:
+        self._library = library
+        self._kept = set(kept)
+        self._clock = clock
+        self._declined: dict[Case, None] = {}
+        """The cases that a kernel covers but the twin ran, in order of first use."""
+
+    def calibrate(self, rehearse: Callable[[], None]) -> tuple[Verdict, ...]:
+        rehearse()
+        verdicts = settle(
+            dict.fromkeys(relative for case in self._declined for relative in case.family()),
+            lambda case: MetalOps(self._library, [case]),
+            VerdictStore.for_this_machine(),
+            self._clock,
+        )
+        self._kept = {case for case, verdict in verdicts.items() if verdict.outcome == "kept"}
+        mx.clear_cache()
+        return tuple(verdicts.values())
+
+    def attend(
+        self,
+        queries: mx.array,
+        segments: Sequence[Segment],
+        scale: float,
+        sinks: mx.array | None = None,
+    ) -> mx.array:
+        if len(segments) == 1 or not self._runs(AttendCase.of(queries, segments[0], sinks)):
+            return super().attend(queries, segments, scale, sinks)
+        outputs, start = [], 0
+        for group in _groups(segments):
+            rows = sum(segment.rows for segment in group)
+            own = queries if len(group) == len(segments) else queries[start : start + rows]
+            attend = super().attend if len(group) == 1 else self._attend_together
+            outputs.append(attend(own, group, scale, sinks))
+            start += rows
+        return mx.concatenate(outputs) if len(outputs) > 1 else outputs[0]
+
+    def gated_delta(
+        self,
+        q: mx.array,
+        k: mx.array,
+        v: mx.array,
+        decay: mx.array,
+        beta: mx.array,
+        state: mx.array,
+        stops: Sequence[int],
+    ) -> tuple[mx.array, list[mx.array]]:
+        inputs = (q, k, v, decay, beta)
+        if not self._runs(DeltaCase.of(inputs, state, len(stops))):
+            return super().gated_delta(*inputs, state, stops)
+        return gated_delta.gated_delta(self._library, inputs, state, stops)
+
+    def pack(
+        self, keys: mx.array, values: mx.array, first: int, count: int
+    ) -> tuple[mx.array, mx.array]:
+        if not self._runs(RowsCase.of("pack", keys, values, count, keys.dtype)):
+            return super().pack(keys, values, first, count)
+        return checkpoint.copy_rows(self._library, keys, values, first, count, count)
+
+    def restore(self, keys: mx.array, values: mx.array, capacity: int) -> tuple[mx.array, mx.array]:
+        count = keys.shape[2]
+        if not self._runs(RowsCase.of("restore", keys, values, count, keys.dtype)):
+            return super().restore(keys, values, capacity)
+        return checkpoint.copy_rows(self._library, keys, values, 0, count, capacity)
+
+    def pack_8bit(
+        self, keys: mx.array, values: mx.array, first: int, count: int
+    ) -> tuple[Rows8, Rows8]:
+        if not self._runs(RowsCase.of("pack_8bit", keys, values, count, keys.dtype)):
+            return super().pack_8bit(keys, values, first, count)
+        packed = checkpoint.pack_8bit(self._library, keys, values, first, count)
+        return Rows8(*packed[:2]), Rows8(*packed[2:])
+
+    def restore_8bit(
+        self, keys: Rows8, values: Rows8, capacity: int, dtype: mx.Dtype
+    ) -> tuple[mx.array, mx.array]:
+        count = keys.codes.shape[2]
+        if not self._runs(RowsCase.of("restore_8bit", keys.codes, values.codes, count, dtype)):
+            return super().restore_8bit(keys, values, capacity, dtype)
+        return checkpoint.restore_8bit(self._library, [*keys, *values], capacity, dtype)
+
+    def sample(self, logits: mx.array, draws: Sequence[Draw]) -> mx.array:
+        if not self._runs(SampleCase.of(logits, draws)):
+            return super().sample(logits, draws)
+        return sampling.sample(self._library, logits, draws)
+
+    def _runs(self, case: Case | None) -> bool:
+        if case in self._kept:
+            return True
+        if case is not None:
+            self._declined[case] = None
+        return False
+
+    def _attend_together(
+        self, queries: mx.array, segments: Sequence[Segment], scale: float, sinks: mx.array | None
+    ) -> mx.array:
+        extents = tuple(
+            attention.Extent(each.rows, each.length, each.window or each.length, each.keys.shape[2])
+            for each in segments
+        )
+        keys, values = [each.keys for each in segments], [each.values for each in segments]
+        return attention.attend(self._library, queries, keys, values, extents, scale, sinks)
+
+
+def _groups(segments: Sequence[Segment]) -> Iterator[list[Segment]]:
+    """Neighbours that fit one launch. A long segment is always alone."""
+    group: list[Segment] = []
+    for segment in segments:
+        if group and (
+            len(group) == attention.SLOTS or max(segment.rows, group[0].rows) > MOST_ROWS
+        ):
+            yield group
+            group = []
+        group.append(segment)
+    yield group

@@ -1,0 +1,82 @@
+"""What runs the kernels in these tests: real Metal on a Mac, and the emulator elsewhere."""
+
+import os
+from collections import Counter
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from ds4.kernels.metal.ops import MetalOps
+from ds4.metal.library import Library
+from tests.metal import emulator
+
+FLOATS = [mx.float32, mx.float16, mx.bfloat16]
+ROUNDING = {mx.float32: 2e-5, mx.float16: 1e-3, mx.bfloat16: 8e-3}
+
+
+def require_emulator():
+    if reason := emulator.why_unavailable():
+        pytest.skip(reason)
+
+
+def builder():
+    if mx.metal.is_available():
+        return mx.fast.metal_kernel
+    if (reason := emulator.why_unavailable()) and os.environ.get("DS4_REQUIRE_METAL_TESTS"):
+        pytest.fail(reason)
+    require_emulator()
+    return emulator.metal_kernel
+
+
+class Backend:
+    """Builds kernels, counts their launches, and can replace `old` with `new` in their text."""
+
+    def __init__(self, old="", new=""):
+        self.launches = Counter()
+        self.edits = 0
+        self.library = Library(self.build)
+        self._build = builder()
+        self._old, self._new = old, new
+
+    def build(self, *, name, header, source, **rest):
+        if self._old:
+            self.edits += (header + source).count(self._old)
+            header, source = (text.replace(self._old, self._new) for text in (header, source))
+        kernel = self._build(name=name, header=header, source=source, **rest)
+
+        def launch(**arguments):
+            self.launches[name.removeprefix("ds4_").rpartition("_")[0]] += 1
+            return kernel(**arguments)
+
+        return launch
+
+
+class Unchecked(MetalOps):
+    """Runs every kernel that covers a call, without a self-check."""
+
+    def __init__(self):
+        backend = Backend()
+        super().__init__(backend.library)
+        self.launches = backend.launches
+
+    def _runs(self, case):
+        return case is not None
+
+
+def normal(seed, shape, dtype=mx.float32):
+    return mx.random.normal(shape, key=mx.random.key(seed)).astype(dtype)
+
+
+def numbers(array):
+    return np.asarray(array.astype(mx.float32))
+
+
+def assert_close(actual, expected, dtype):
+    """Within the rounding of `dtype`, measured against the largest value in each row."""
+    assert actual.dtype == dtype
+    assert actual.shape == expected.shape
+    actual, expected = numbers(actual), numbers(expected)
+    assert np.isfinite(expected).all()
+    limit = ROUNDING[dtype] * np.abs(expected).max(axis=-1, keepdims=True)
+    np.testing.assert_array_less(np.abs(actual - expected) / (limit + 1e-30), 1)

@@ -1,0 +1,182 @@
+"""Which kernels run: only those that were right and faster here, now or at an earlier start."""
+
+import json
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+
+from ds4.kernels.metal import store as store_module
+from ds4.kernels.metal.ops import MetalOps
+from ds4.kernels.metal.store import VerdictStore
+from ds4.kernels.ops import Ops
+from tests.metal.backend import Backend, assert_close, normal
+from tests.metal.cases import launch_clock
+
+pytestmark = pytest.mark.usefixtures("cache_folder")
+
+WRONG = "(v[value_at]) - recalled", "(v[value_at]) + recalled"
+NOT_COMPILING = "memory[i] *= fade;", "memory[i] *= undeclared;"
+
+
+def step(ops, heads=2):
+    q, k = (normal(seed, (1, 4, 1, 32)) / 6 for seed in range(2))
+    rates = mx.sigmoid(normal(2, (1, 4, heads)))
+    v, state = normal(3, (1, 4, heads, 4)), normal(4, (1, heads, 4, 32))
+    return ops.gated_delta(q, k, v, rates, rates, state, [4])[0]
+
+
+class Start:
+    """One start of the engine, on a machine where the kernels are `ratio` times as fast."""
+
+    def __init__(self, edit=(), ratio=2.0, clock=None):
+        self.backend = Backend(*edit)
+        self.ops = MetalOps(self.backend.library, clock=clock or launch_clock(self.backend, ratio))
+        self.verdicts = self.ops.calibrate(lambda: step(self.ops))
+        self.outcomes = [verdict.outcome for verdict in self.verdicts]
+        self.checking_launches = self.backend.launches.total()
+
+    def runs_kernel(self, heads=2):
+        before = self.backend.launches.total()
+        assert_close(step(self.ops, heads), step(Ops(), heads), mx.float32)
+        return self.backend.launches.total() > before
+
+
+def test_nothing_runs_before_it_is_checked():
+    backend = Backend()
+    step(MetalOps(backend.library))
+    assert not backend.launches
+
+
+def test_a_right_and_faster_kernel_runs_for_the_checked_shapes_only():
+    start = Start(ratio=1.5)
+    assert [(verdict.outcome, verdict.ratio) for verdict in start.verdicts] == [("kept", 1.5)] * 2
+    assert start.runs_kernel()
+    assert not start.runs_kernel(heads=4)
+
+
+def test_a_kept_kernel_is_compiled_and_compared_at_each_start_but_timed_once():
+    first, second = Start(ratio=1.5), Start(ratio=0.1)
+    assert second.verdicts == first.verdicts
+    assert 0 < second.checking_launches < first.checking_launches
+    assert Start(WRONG).outcomes == ["wrong"] * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "outcome", "logged"),
+    [
+        ({"edit": WRONG}, "wrong", "wrong (off by"),
+        ({"edit": NOT_COMPILING}, "failed", "failed ("),
+        ({"ratio": 0.5}, "slower", "no faster"),
+        ({"ratio": 1.01}, "slower", "no faster"),
+    ],
+)
+def test_a_bad_kernel_gives_way_to_the_twin_for_good(caplog, options, outcome, logged):
+    caplog.set_level("INFO")
+    start = Start(**options)
+    assert start.outcomes == [outcome] * 2
+    assert not start.runs_kernel()
+    assert "Metal kernel gated_delta" in caplog.text
+    assert logged in caplog.text
+
+    later = Start()
+    assert later.verdicts == start.verdicts
+    assert not later.checking_launches
+    assert not later.runs_kernel()
+
+    VerdictStore.for_this_machine().forget()
+    assert Start().runs_kernel()
+
+
+def test_the_compilers_message_is_kept():
+    assert "undeclared" in Start(NOT_COMPILING).verdicts[0].detail
+
+
+def test_the_real_clock_gives_a_ratio():
+    ops = MetalOps(Backend().library)
+    assert [verdict.ratio > 0 for verdict in ops.calibrate(lambda: step(ops))] == [True] * 2
+
+
+def test_a_check_that_kills_the_process_counts_against_that_kernel_alone(caplog):
+    Backend()
+    script = (
+        "import os, signal; from tests.metal.test_calibration import Start;"
+        "Start(clock=lambda: os.kill(os.getpid(), signal.SIGKILL))"
+    )
+    died = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2])
+    assert died.returncode == -signal.SIGKILL
+
+    start = Start()
+    assert start.outcomes == ["crashed", "kept"]
+    assert not start.runs_kernel()
+    assert "the process died" in caplog.text
+
+
+def test_ctrl_c_during_a_check_is_no_crash():
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        Start(clock=interrupt)
+    assert Start().outcomes == ["kept"] * 2
+
+
+def test_a_second_start_waits_for_a_check_under_way():
+    store, entered = VerdictStore.for_this_machine(), threading.Event()
+
+    def enter():
+        with store.locked():
+            entered.set()
+
+    other = threading.Thread(target=enter)
+    with store.locked():
+        other.start()
+        assert not entered.wait(0.1)
+    other.join()
+    assert entered.is_set()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "replacement"),
+    [
+        (mx, "device_info", lambda: {"device_name": "Another chip"}),
+        (store_module.platform, "platform", lambda: "another OS"),
+        (store_module, "version", lambda package: "99"),
+        (store_module, "source_hash", lambda: "edited"),
+        (store_module, "FORMAT", 2),
+    ],
+)
+def test_verdicts_do_not_carry_over_to_another_setup(monkeypatch, owner, name, replacement):
+    Start(WRONG)
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, replacement)
+        assert Start().outcomes == ["kept"] * 2
+    assert Start().outcomes == ["wrong"] * 2
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:40],
+        lambda text: "[]",
+        lambda text: text.replace('"wrong"', '"unheard of"'),
+        lambda text: json.dumps(json.loads(text) | {"format": 2}),
+    ],
+)
+def test_a_damaged_file_means_checking_again(damage):
+    Start(WRONG)
+    path = VerdictStore.for_this_machine().path
+    path.write_text(damage(path.read_text()))
+    assert Start().outcomes == ["kept"] * 2
+
+
+def test_with_nowhere_to_store_verdicts_the_twins_run(cache_folder, caplog):
+    cache_folder.write_text("a file, not a folder")
+    start = Start()
+    assert not start.checking_launches
+    assert not start.runs_kernel()
+    assert "cannot be stored" in caplog.text

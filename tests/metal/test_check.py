@@ -1,0 +1,103 @@
+"""The self-check must pass the real kernels, and catch a fault planted in any of them."""
+
+import pytest
+
+from ds4.kernels.metal.check import judge
+from ds4.kernels.metal.ops import MetalOps
+from ds4.metal.library import FOLDER, Library
+from tests.metal.backend import Backend, require_emulator
+from tests.metal.cases import (
+    ATTEND,
+    DELTA,
+    EVERY_CASE,
+    PACK,
+    PACK_8BIT,
+    RESTORE,
+    RESTORE_8BIT,
+    SAMPLE,
+)
+
+BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
+BARRIERS = [
+    f"{BARRIER}\n  x = neutral;",
+    f"{BARRIER}\n  return x;",
+    f"{BARRIER}\nif (id < COLUMNS)",
+]
+
+
+def name_of(value):
+    return getattr(value, "kernel", None)
+
+
+def compare(case, backend):
+    return judge(case, MetalOps(backend.library, [case]), clock=None, ratio=2.0)
+
+
+@pytest.mark.parametrize("case", EVERY_CASE, ids=name_of)
+def test_the_real_kernels_pass(case):
+    verdict = compare(case, Backend())
+    assert (verdict.outcome, verdict.detail) == ("kept", "")
+
+
+@pytest.mark.parametrize("case", EVERY_CASE, ids=name_of)
+def test_every_trial_and_workload_reaches_its_kernel(case):
+    def refuse(**_):
+        raise LookupError
+
+    for run in (*case.trials(), *case.workloads()):
+        with pytest.raises(LookupError):
+            run(MetalOps(Library(refuse), [case]))
+
+
+def test_cases_are_stored_under_different_names():
+    assert len({(case.kernel, case.shape) for case in EVERY_CASE}) == len(EVERY_CASE) == 11
+
+
+@pytest.mark.parametrize(
+    ("case", "old", "new"),
+    [
+        (ATTEND, "part += dot", "part -= dot"),
+        (ATTEND, "sum[h][i] *= fade", "sum[h][i] *= 1.0f"),
+        (ATTEND, "faded + simd_shuffle_xor", "faded - simd_shuffle_xor"),
+        (ATTEND, "task[2] + split * task[4]", "split * task[4]"),
+        (ATTEND, "metal::min(position, end - 1)", "metal::min(position, end)"),
+        (ATTEND, "exp(partial[SIZE] - peak)", "exp(peak - partial[SIZE])"),
+        (ATTEND, "mass += metal::fast::exp(sink", "mass -= metal::fast::exp(sink"),
+        (DELTA, "(v[value_at]) - recalled", "(v[value_at]) + recalled"),
+        (DELTA, "memory[i] *= fade;", ""),
+        (DELTA, "head / (HEADS / KEY_HEADS)", "head % KEY_HEADS"),
+        (PACK, "(span[1] + row) % span[0]", "row"),
+        (RESTORE, "uint4(0u)", "uint4(1u)"),
+        (PACK_8BIT, "metal::abs(x[i])", "x[i]"),
+        (RESTORE_8BIT, "code - 256", "256 - code"),
+        (SAMPLE, "s + gumbel", "s - gumbel"),
+        (SAMPLE, "top_k > 0", "false"),
+        (SAMPLE, "min_p > 0.0f", "false"),
+        (SAMPLE, "< allowed", "< 2.0f * allowed"),
+    ],
+    ids=name_of,
+)
+def test_a_planted_error_is_found_wrong(case, old, new):
+    backend = Backend(old, new)
+    assert compare(case, backend).outcome == "wrong"
+    assert backend.edits
+
+
+@pytest.mark.parametrize(
+    ("case", "barrier"),
+    [
+        *((ATTEND, barrier) for barrier in BARRIERS),
+        *((SAMPLE, barrier) for barrier in BARRIERS[:2]),
+    ],
+    ids=name_of,
+)
+def test_the_emulator_misses_no_removed_barrier(case, barrier):
+    require_emulator()
+    verdict = compare(case, Backend(barrier, barrier.removeprefix(BARRIER)))
+    assert verdict.outcome == "failed"
+    assert "race" in verdict.detail
+
+
+def test_those_are_all_the_barriers():
+    texts = [path.read_text() for path in FOLDER.glob("*.metal")]
+    assert sum(text.count("_barrier(") for text in texts) == len(BARRIERS)
