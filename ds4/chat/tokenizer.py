@@ -1,0 +1,126 @@
+"""A model's tokenizer, reduced to what prompts and replies need."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
+
+
+@dataclass(frozen=True)
+class CallParser:
+    """One of mlx-lm's tool parsers, which reads the whole text between two markers."""
+
+    start: str
+    end: str
+    parse: Callable[[str, list[dict[str, Any]]], Any]
+
+
+class Tokenizer:
+    """Wraps a transformers tokenizer. Nothing changes after construction, so threads share it."""
+
+    def __init__(
+        self,
+        inner: Any,
+        *,
+        renderer: Callable[..., str] | None = None,
+        call_parser: CallParser | None = None,
+        default_stop_ids: Iterable[int] = (),
+    ) -> None:
+        self._inner = inner
+        self.renderer = renderer
+        """A chat template written in Python, which takes the place of `templates`."""
+        self.call_parser = call_parser
+        self.default_stop_ids = tuple(default_stop_ids)
+        """Stop ids that mlx-lm knows for the architecture."""
+
+        found = inner.chat_template or {}
+        self.templates: Mapping[str, str] = {"default": found} if isinstance(found, str) else found
+        self.named: Mapping[str, Any] = dict(inner.special_tokens_map)
+        """`bos_token`, `eos_token` and the like, as templates know them."""
+        added = inner.added_tokens_decoder
+        self.added: Mapping[str, int] = {token.content: id for id, token in added.items()}
+        self.special = frozenset(token.content for token in added.values() if token.special)
+        self.base_size: int = inner.vocab_size
+
+        # The first call also resets padding and truncation, which is not safe among threads.
+        self._line_break = self.encode("\n")
+        self._ids: Mapping[str, int] = inner.get_vocab()
+        self._bytes = self._spell_vocabulary()
+        self.adds_space = self.decode(self.encode("a")).startswith(" ")
+        self.adds_bos = self.encode_document("a")[:1] == [inner.bos_token_id]
+
+    def encode(self, text: str) -> list[int]:
+        """Control tokens are parsed, and none is added."""
+        return list(self._inner.encode(whole_characters(text), add_special_tokens=False))
+
+    def encode_more(self, text: str) -> list[int]:
+        """Encodes text that follows other text, so without the space SentencePiece puts first."""
+        if self.adds_space:
+            tokens = self.encode("\n" + text)
+            if tokens[: len(self._line_break)] == self._line_break:
+                return tokens[len(self._line_break) :]
+        return self.encode(text)
+
+    def encode_document(self, text: str) -> list[int]:
+        """Adds the tokenizer's opening tokens, unless the text starts with its own."""
+        bos = self.named.get("bos_token")
+        if bos and text.startswith(bos):
+            return self.encode(text)
+        return list(self._inner.encode(whole_characters(text)))
+
+    def token_id(self, name: str) -> int | None:
+        return self._ids.get(name)
+
+    def token_bytes(self, id: int) -> bytes:
+        """Empty for the ids that only pad a model's output layer."""
+        return self._bytes[id] if 0 <= id < len(self._bytes) else b""
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
+
+    def _spell_vocabulary(self) -> list[bytes]:
+        sample = self._inner.convert_ids_to_tokens(self.encode("a b"))
+        alphabet = "".join(piece for piece in sample if isinstance(piece, str))
+        added = {id: text for text, id in self.added.items()}
+        table = [b""] * (max([*self._ids.values(), *added]) + 1)
+        for piece, id in self._ids.items():
+            if isinstance(piece, bytes):
+                table[id] = piece
+            elif "Ġ" in alphabet:
+                table[id] = _from_byte_level(piece)
+            elif "▁" in alphabet:
+                table[id] = _from_sentencepiece(piece)
+            else:
+                table[id] = self._inner.decode([id]).encode()
+        for id, text in added.items():
+            if "▁" not in alphabet or text.strip("▁"):
+                table[id] = text.encode()
+        if len(self._line_break) == 1 and self._line_break[0] in added:
+            table[self._line_break[0]] = b"\n"  # Some vocabularies spell it <n>.
+        return table
+
+
+def whole_characters(text: str) -> str:
+    """Replaces halves of surrogate pairs, which JSON can carry and UTF-8 cannot."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+# Byte-level vocabularies show each unprintable byte as a character from U+0100 up.
+_UNPRINTABLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
+_TO_BYTE = {0x100 + rank: byte for rank, byte in enumerate(_UNPRINTABLE)}
+
+
+def _from_byte_level(piece: str) -> bytes:
+    try:
+        return piece.translate(_TO_BYTE).encode("latin-1")
+    except UnicodeEncodeError:
+        return piece.encode()
+
+
+def _from_sentencepiece(piece: str) -> bytes:
+    if _BYTE_TOKEN.fullmatch(piece):
+        return bytes.fromhex(piece[3:5])
+    return piece.replace("▁", " ").encode()
