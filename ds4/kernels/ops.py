@@ -11,7 +11,6 @@ import mlx.core as mx
 from mlx_lm.models.gated_delta import gated_delta_kernel, gated_delta_ops
 
 from ds4.kernels import plain_sampling
-from ds4.kernels.plain_8bit import Rows8, dequantize, quantize
 from ds4.kernels.layers import (
     Block,
     BlockEnd,
@@ -24,6 +23,7 @@ from ds4.kernels.layers import (
     Rope,
     Rotation,
 )
+from ds4.kernels.plain_8bit import Rows8, dequantize, quantize
 from ds4.kernels.plain_sampling import Draw
 from ds4.kernels.verdict import Verdict
 

@@ -1,7 +1,14 @@
 """Chooses the ops for this machine."""
 
 import logging
+import sys
 
+import mlx.core as mx
+
+from ds4.kernels.cpu.build import BuildError
+from ds4.kernels.cpu.check import check_kernels
+from ds4.kernels.cpu.machine import instruction_sets, usable_cores
+from ds4.kernels.cpu.ops import CpuOps
 from ds4.kernels.ops import Ops
 from ds4.settings import Settings
 
@@ -9,5 +16,26 @@ log = logging.getLogger(__name__)
 
 
 def select_ops(settings: Settings) -> Ops:
-    log.info("Kernels: stock MLX ops")
+    if settings.kernels == "off":
+        return _stock("custom kernels are turned off")
+    if sys.platform == "linux" and mx.default_device() == mx.cpu:
+        return _cpu_ops(settings.threads or usable_cores())
+    return _stock("there are no custom kernels for this device")
+
+
+def _cpu_ops(threads: int) -> Ops:
+    supported = instruction_sets()
+    if not supported:
+        return _stock("the CPU kernels need an x86-64 CPU with AVX2", logging.WARNING)
+    try:
+        ops = CpuOps(supported[0], threads)
+        check_kernels(ops)
+    except BuildError as error:
+        return _stock(f"the much faster CPU kernels are not available: {error}", logging.WARNING)
+    log.info("Kernels: %s", ops.name)
+    return ops
+
+
+def _stock(reason: str, level: int = logging.INFO) -> Ops:
+    log.log(level, "Kernels: stock MLX ops, because %s", reason)
     return Ops()

@@ -1,0 +1,109 @@
+"""The CPU kernels behind the op interface."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import mlx.core as mx
+
+from ds4.kernels.cpu.build import load_kernels
+from ds4.kernels.cpu.machine import InstructionSet
+from ds4.kernels.layers import (
+    Block,
+    BlockEnd,
+    BlockStart,
+    FeedForward,
+    Layer,
+    Matrix,
+    Norm,
+    Rope,
+    Rotation,
+)
+from ds4.kernels.ops import Ops, Segment
+from ds4.kernels.plain_sampling import Draw
+
+log = logging.getLogger(__name__)
+
+_HEAD_STEP = 16
+"""The kernels take heads whose size is a multiple of this."""
+
+_Weights = TypeVar("_Weights")
+_Callable = TypeVar("_Callable")
+
+
+class CpuOps(Ops):
+    attends_alone = True
+    speeds_up_layers = True
+
+    def __init__(self, isa: InstructionSet, threads: int) -> None:
+        """Compiles the kernels if they are not in the cache. Raises BuildError."""
+        self.name = f"CPU kernels ({isa.label}, {threads} thread{'s' * (threads > 1)})"
+        self._kernels: Any = load_kernels(isa)
+        self._threads = self._kernels.start_threads(threads)
+        self._refusals: set[str] = set()
+
+    def attend(
+        self,
+        queries: mx.array,
+        segments: Sequence[Segment],
+        scale: float,
+        sinks: mx.array | None = None,
+    ) -> mx.array:
+        if queries.shape[3] % _HEAD_STEP or segments[0].values.shape[3] % _HEAD_STEP:
+            return super().attend(queries, segments, scale, sinks)
+        output: mx.array = self._kernels.attend(self._threads, queries, segments, scale, sinks)
+        return output
+
+    def gated_delta(
+        self,
+        q: mx.array,
+        k: mx.array,
+        v: mx.array,
+        decay: mx.array,
+        beta: mx.array,
+        state: mx.array,
+        stops: Sequence[int],
+    ) -> tuple[mx.array, list[mx.array]]:
+        if k.shape[3] % _HEAD_STEP:
+            return super().gated_delta(q, k, v, decay, beta, state, stops)
+        inputs = (q, k, v, decay, beta, state)
+        output, *states = self._kernels.gated_delta(self._threads, inputs, stops)
+        return output, states
+
+    def sample(self, logits: mx.array, draws: Sequence[Draw]) -> mx.array:
+        tokens: mx.array = self._kernels.sample(self._threads, logits, draws)
+        return tokens
+
+    def linear(self, matrix: Matrix) -> Layer:
+        return self._layer(self._kernels.linear, super().linear, matrix)
+
+    def embedding(self, matrix: Matrix) -> Layer:
+        return self._layer(self._kernels.embedding, super().embedding, matrix)
+
+    def rms_norm(self, norm: Norm) -> Layer:
+        return self._layer(self._kernels.rms_norm, super().rms_norm, norm)
+
+    def rope(self, rotation: Rotation) -> Rope:
+        return self._layer(self._kernels.rope, super().rope, rotation)
+
+    def swiglu(self, weights: FeedForward) -> Layer:
+        return self._layer(self._kernels.swiglu, super().swiglu, weights)
+
+    def block_start(self, block: Block) -> BlockStart:
+        return self._layer(self._kernels.block_start, super().block_start, block)
+
+    def block_end(self, block: Block) -> BlockEnd:
+        return self._layer(self._kernels.block_end, super().block_end, block)
+
+    def _layer(
+        self, kernel: Any, twin: Callable[[_Weights], _Callable], weights: _Weights
+    ) -> _Callable:
+        """A fused layer's twin is made of this object's smaller ops, so little is lost with it."""
+        try:
+            layer: _Callable = kernel(self._threads, weights)
+        except ValueError as refusal:
+            if str(refusal) not in self._refusals:
+                self._refusals.add(str(refusal))
+                log.info("%s, so some layers run on slower ops", refusal)
+            return twin(weights)
+        return layer

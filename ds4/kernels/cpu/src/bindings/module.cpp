@@ -1,0 +1,132 @@
+// The Python module, and the ops that have no weights.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+
+#include "../kernels/attention.h"
+#include "../kernels/gated_delta.h"
+#include "primitive.h"
+#include "../kernels/sampling.h"
+
+namespace ds4 {
+namespace {
+
+// A packed batch has its rows on the first axis.
+Tensor as_one_sequence(Tensor tensor) {
+  if (tensor.shape[0] > 1) {
+    std::swap(tensor.shape[0], tensor.shape[2]);
+    std::swap(tensor.strides[0], tensor.strides[2]);
+  }
+  return tensor;
+}
+
+mx::array launch_attend(const Threads& threads, const mx::array& queries, nb::sequence sources,
+                        float scale, std::optional<mx::array> sinks) {
+  type_of(queries);
+  require(queries.ndim() == 4 && (queries.shape(0) == 1 || queries.shape(2) == 1),
+          "queries must be one sequence, or packed");
+  std::vector<mx::array> inputs{queries};
+  std::vector<Segment> segments;
+  int rows = 0;
+  for (nb::handle source : sources) {
+    auto keys = nb::cast<mx::array>(source.attr("keys"));
+    auto values = nb::cast<mx::array>(source.attr("values"));
+    Segment segment{nb::cast<int>(source.attr("rows")), nb::cast<int>(source.attr("length"))};
+    segment.window = nb::cast<std::optional<int>>(source.attr("window")).value_or(segment.length);
+    inputs.insert(inputs.end(), {keys, values});
+    for (auto& buffer : {keys, values}) {
+      type_of(buffer);
+      require(buffer.ndim() == 4 && buffer.shape(0) == 1 && buffer.shape(1) == keys.shape(1) &&
+                  buffer.size() > 0 && buffer.shape(2) >= segment.length &&
+                  buffer.shape(3) % 16 == 0,
+              "a cache buffer does not fit its segment");
+    }
+    require(keys.shape(3) == queries.shape(3) && queries.shape(1) % keys.shape(1) == 0 &&
+                values.shape(3) == inputs[2].shape(3),
+            "a cache buffer does not fit the queries");
+    require(segment.rows > 0 && segment.rows <= segment.length && segment.window > 0,
+            "a segment's rows must see at least their own keys");
+    segments.push_back(segment);
+    rows += segment.rows;
+  }
+  require(rows > 0 && rows == queries.shape(0) * queries.shape(2), "segments must cover the rows");
+  mx::Shape shape = queries.shape();
+  shape.back() = inputs[2].shape(3);
+  mx::Dtype dtype = mx::promote_types(queries.dtype(), inputs[1].dtype());
+  dtype = mx::promote_types(dtype, inputs[2].dtype());
+  if (sinks) {
+    type_of(*sinks);
+    require(sinks->shape() == mx::Shape{queries.shape(1)}, "expected one sink for each head");
+    inputs.push_back(*sinks);
+  }
+  auto kernel = [pool = pool_of(threads), segments, scale, has_sinks = bool(sinks)](
+                    Tensors in, Tensors out) mutable {
+    for (size_t i = 0; i < segments.size(); i++) {
+      segments[i].keys = in[1 + 2 * i];
+      segments[i].values = in[2 + 2 * i];
+    }
+    attend(*pool, as_one_sequence(in[0]), segments, scale, has_sinks ? &in.back() : nullptr,
+           as_one_sequence(out[0]));
+  };
+  return launch(std::move(kernel), std::move(inputs), shape, dtype);
+}
+
+// `inputs` are q, k, v, decay, beta and state. Returns the outputs, then the states.
+std::vector<mx::array> launch_gated_delta(const Threads& threads, std::vector<mx::array> inputs,
+                                          std::vector<int> stops) {
+  require(inputs.size() == 6 && inputs[0].ndim() == 4 && inputs[2].ndim() == 4,
+          "the delta rule takes six inputs, of which q, k and v have four axes");
+  for (auto& input : inputs) type_of(input);
+  mx::Shape q = inputs[0].shape(), v = inputs[2].shape();
+  mx::Shape gates{1, q[1], v[2]}, state{1, v[2], v[3], q[3]};
+  require(q[0] == 1 && v[0] == 1 && v[1] == q[1] && q[2] > 0 && v[2] % q[2] == 0 &&
+              q[3] % 16 == 0 && inputs[1].shape() == q && inputs[3].shape() == gates &&
+              inputs[4].shape() == gates && inputs[5].shape() == state,
+          "the inputs of the delta rule do not fit each other");
+  require(!stops.empty() && std::is_sorted(stops.begin(), stops.end()) && stops.back() == q[1],
+          "stops must ascend and end with the row count");
+  std::vector<mx::Shape> shapes(stops.size() + 1, state);
+  std::vector<mx::Dtype> dtypes(stops.size() + 1, mx::float32);
+  shapes[0] = v;
+  dtypes[0] = inputs[0].dtype();
+  auto kernel = [pool = pool_of(threads), stops](Tensors in, Tensors out) {
+    gated_delta(*pool, {in[0], in[1], in[2], in[3], in[4], in[5]}, stops, out[0], out.subspan(1));
+  };
+  return launch(kernel, std::move(inputs), std::move(shapes), dtypes);
+}
+
+mx::array launch_sample(const Threads& threads, const mx::array& logits, nb::sequence sources) {
+  type_of(logits);
+  std::vector<Draw> draws;
+  for (nb::handle source : sources) {
+    auto number = [&](const char* name) { return nb::cast<float>(source.attr(name)); };
+    // As a float, since Python's integers have no bound and any large top_k keeps every token.
+    int64_t top_k = std::min(number("top_k"), 1e18f);
+    draws.push_back({nb::cast<uint64_t>(source.attr("key")), number("temperature"), top_k,
+                     number("top_p"), number("min_p")});
+  }
+  require(logits.ndim() == 2 && logits.shape(0) == int(draws.size()) && logits.shape(1) > 0,
+          "expected one draw for each row of logits");
+  auto kernel = [pool = pool_of(threads), draws](Tensors in, Tensors out) {
+    sample(*pool, in[0], draws, reinterpret_cast<uint32_t*>(out[0].data));
+  };
+  return launch(kernel, {logits}, mx::Shape{logits.shape(0)}, mx::uint32);
+}
+
+Threads start_threads(int count) {
+  require(count > 0, "expected at least one thread");
+  return Threads(new std::shared_ptr(std::make_shared<Pool>(count)),
+                 [](void* pool) noexcept { delete static_cast<std::shared_ptr<Pool>*>(pool); });
+}
+
+void bind_all(nb::module_& module) {
+  module.def("start_threads", start_threads);
+  module.def("attend", launch_attend, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  module.def("gated_delta", launch_gated_delta);
+  module.def("sample", launch_sample);
+  bind_layers(module);
+}
+
+}  // namespace
+}  // namespace ds4
+
+NB_MODULE(ds4_cpu_kernels, module) { ds4::bind_all(module); }

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <vector>
+
+#include "pool.h"
+#include "tensor.h"
+
+namespace ds4 {
+
+// See Segment in ops.py.
+struct Segment {
+  int rows, length;
+  int window;  // `length` where there is none
+  Tensor keys, values;
+};
+
+// Queries and out are [1, heads, all rows, size]. Sizes are multiples of 16. Sinks may be null.
+void attend(Pool& pool, const Tensor& queries, const std::vector<Segment>& segments, float scale,
+            const Tensor* sinks, const Tensor& out);
+
+}  // namespace ds4

@@ -1,0 +1,92 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from ds4.kernels.ops import Segment
+from tests.kernels import references
+from tests.kernels.backends import each_backend, each_cpu, each_dtype, ops_for, tolerance
+from tests.kernels.references import Maker, assert_close, exact
+
+
+def segment(make, rows, length, window=None, size=32, value_size=32, spare=3):
+    keys, values = (make.noise(1, 2, length + spare, width) for width in (size, value_size))
+    keys[..., length:, :] = values[..., length:, :] = mx.nan
+    return Segment(rows, keys, values, length, window)
+
+
+@each_backend
+@each_dtype
+@pytest.mark.parametrize(
+    ("rows", "length", "window"),
+    [(1, 1, None), (1, 128, None), (5, 259, None), (1, 300, 20), (70, 170, 9), (140, 140, None)],
+)
+def test_one_sequence(backend, dtype, rows, length, window):
+    make = Maker(dtype)
+    own, queries = segment(make, rows, length, window), make.noise(1, rows, 6, 32).swapaxes(1, 2)
+    expected = references.attend(exact(queries)[0], own, 0.25)
+    result = ops_for(backend).attend(queries, [own], 0.25)
+    assert result.dtype == dtype
+    assert_close(result[0], expected, tolerance(backend, dtype))
+
+
+@each_backend
+@pytest.mark.parametrize(("size", "value_size"), [(16, 16), (64, 64), (96, 80), (8, 8)])
+def test_a_packed_batch_with_sinks(backend, size, value_size):
+    make = Maker(mx.float32)
+    shapes = [(1, 200, None), (4, 4, None), (3, 150, 30)]
+    segments = [segment(make, *shape, size, value_size, spare=0) for shape in shapes]
+    queries, sinks = make.noise(8, 4, 1, size), 3 * make.noise(4)
+    own = np.split(exact(queries)[:, :, 0].swapaxes(0, 1), [1, 5], axis=1)
+    expected = [references.attend(*pair, 0.2, sinks) for pair in zip(own, segments, strict=True)]
+    result = ops_for(backend).attend(queries, segments, 0.2, sinks)
+    assert_close(result[:, :, 0].swapaxes(0, 1), np.concatenate(expected, axis=1), 2e-5)
+
+
+@each_cpu
+def test_buffers_of_any_layout(backend):
+    make = Maker(mx.float32)
+    keys, values = make.noise(1, 2, 16, 140).swapaxes(2, 3), make.noise(1, 140, 2, 16)
+    own, queries = Segment(2, keys, values.swapaxes(1, 2), 135), make.noise(1, 2, 2, 16)
+    expected = references.attend(exact(queries)[0], own, 0.3)
+    assert_close(ops_for(backend).attend(queries, [own], 0.3)[0], expected, 2e-5)
+
+
+@each_cpu
+@each_dtype
+@pytest.mark.parametrize("window", [None, 150])
+def test_prefill_decode_and_batches_agree_bit_for_bit(backend, dtype, window):
+    make, ops = Maker(dtype), ops_for(backend)
+    whole, queries = segment(make, 400, 400, window), make.noise(1, 6, 400, 32)
+    prefilled = ops.attend(queries, [whole], 0.25)
+    for start, end in [(0, 1), (127, 128), (128, 129), (250, 262), (399, 400)]:
+        part = Segment(end - start, whole.keys, whole.values, end, window)
+        own, expected = queries[:, :, start:end], prefilled[:, :, start:end]
+        assert mx.array_equal(ops.attend(own, [part], 0.25), expected)
+        packed = ops.attend(mx.tile(own.swapaxes(0, 2), (7, 1, 1, 1)), [part] * 7, 0.25)
+        assert mx.array_equal(packed[start - end :].swapaxes(0, 2), expected)
+
+
+@each_cpu
+def test_segments_that_do_not_fit_are_refused(backend):
+    make = Maker(mx.float32)
+    good, queries = segment(make, 2, 5), make.noise(1, 2, 2, 32)
+    for rows, length in [(2, 9), (2, 1), (1, 5)]:
+        with pytest.raises(ValueError, match="segment"):
+            ops_for(backend).attend(queries, [Segment(rows, good.keys, good.values, length)], 1.0)
+
+
+@each_backend
+@each_dtype
+@pytest.mark.parametrize("stops", [[7], [1, 4, 7]], ids=str)
+@pytest.mark.parametrize("key_size", [32, 8])
+def test_gated_delta(backend, dtype, stops, key_size):
+    make, full = Maker(dtype), Maker(mx.float32)
+    q, k = (make.noise(1, 7, 2, key_size, scale=key_size**-0.5) for _ in range(2))
+    gates = mx.sigmoid(full.noise(1, 7, 4)), mx.sigmoid(make.noise(1, 7, 4))
+    inputs = (q, k, make.noise(1, 7, 4, 12), *gates, full.noise(1, 4, 12, key_size))
+    expected, states = references.gated_delta(*(exact(x)[0] for x in inputs))
+    output, captured = ops_for(backend).gated_delta(*inputs, stops)
+    assert output.dtype == dtype
+    assert_close(output[0], expected, tolerance(backend, dtype))
+    for stop, state in zip(stops, captured, strict=True):
+        assert_close(state[0], states[stop - 1], 2e-5)
