@@ -1,0 +1,1 @@
+"""Drafters, draft trees and the cost gate."""

@@ -1,0 +1,43 @@
+"""Guessed tokens, as a chain or a tree."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Draft:
+    """Nodes count from 1. Node 0 is the sequence's last token, and so the row of each node in
+    the verifying span is its number. Parents come first, so any leading part is a draft too.
+    """
+
+    tokens: Sequence[int]
+    parents: Sequence[int] | None = None
+    """Each token's parent node. None is a chain."""
+    chances: Sequence[float] | None = None
+    """For a tree: the drafter's probability of the path to each token, descending."""
+    support: int | None = None
+    """For a lookup: how many of the latest tokens the source matched."""
+    pooled: bool = False
+    """Whether it draws on other requests' text."""
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def first(self, count: int) -> "Draft":
+        parents = self.parents and list(self.parents[:count])
+        return replace(
+            self,
+            tokens=self.tokens[:count],
+            parents=None if parents == list(range(len(parents or ()))) else parents,
+            chances=self.chances and self.chances[:count],
+        )
+
+    def child(self, node: int, token: int) -> int | None:
+        return next(
+            (child for child in self.children(node) if self.tokens[child - 1] == token), None
+        )
+
+    def children(self, node: int) -> list[int]:
+        if self.parents is None:
+            return [node + 1] if node < len(self) else []
+        return [child for child, parent in enumerate(self.parents, 1) if parent == node]
