@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ds4.cli import doctor
 from ds4.cli.console import one_line_errors
 from ds4.cli.options import new_parser
 
@@ -9,7 +10,8 @@ from ds4.cli.options import new_parser
 def main(argv: Sequence[str] | None = None) -> None:
     parser = new_parser("ds4", "Look after a ds4 installation.")
     # Each command adds a parser, and sets `run` to a function of the parsed arguments.
-    parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    doctor.add_command(commands)
     arguments = parser.parse_args(argv)
     with one_line_errors(parser.prog):
         arguments.run(arguments)

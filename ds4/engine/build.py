@@ -13,9 +13,11 @@ from ds4.engine.pace import Pace
 from ds4.errors import ModelError
 from ds4.kernels.plain_sampling import Draw
 from ds4.kernels.selection import select_ops
+from ds4.kernels.verdict import Verdict
 from ds4.model import device
 from ds4.model.folder import ModelFolder
 from ds4.model.loading import load_model
+from ds4.model.rehearsal import rehearse
 from ds4.model.runner import Runner
 from ds4.model.span import Span
 from ds4.model.tuning import tune
@@ -37,6 +39,7 @@ class Profile:
     vocabulary: int
     context: int
     kernels: str
+    verdicts: tuple[Verdict, ...]
 
 
 def build_loop(folder: ModelFolder, settings: Settings) -> tuple[StepLoop, Profile]:
@@ -59,6 +62,7 @@ def build_loop(folder: ModelFolder, settings: Settings) -> tuple[StepLoop, Profi
         context,
     )
     log.info("Batches: %s", runner.packing.value)
+    verdicts = ops.calibrate(lambda: rehearse(runner))
     pace = Pace(settings.prefill_chunk, _warm_up(runner))
     loop = StepLoop(runner, budget, budget.store_limits(settings, folder.context), pace, settings)
     return loop, Profile(
@@ -69,6 +73,7 @@ def build_loop(folder: ModelFolder, settings: Settings) -> tuple[StepLoop, Profi
         vocabulary=runner.vocabulary,
         context=context,
         kernels=ops.name,
+        verdicts=verdicts,
     )
 
 

@@ -132,8 +132,11 @@ class Ops:
 
         return rows(keys), rows(values)
 
-    def restore(self, keys: mx.array, values: mx.array, capacity: int) -> tuple[mx.array, mx.array]:
-        """Copy compact rows to the start of zeroed buffers of `capacity` rows."""
+    def restore(
+        self, keys: mx.array, values: mx.array, capacity: int, count: int | None = None
+    ) -> tuple[mx.array, mx.array]:
+        """Copy all rows, or the first `count`, to the start of zeroed buffers of `capacity`."""
+        keys, values = keys[..., :count, :], values[..., :count, :]
         padding = [(0, 0), (0, 0), (0, capacity - keys.shape[2]), (0, 0)]
         return mx.pad(keys, padding), mx.pad(values, padding)
 

@@ -9,7 +9,9 @@ from ds4.kernels.cpu.build import BuildError
 from ds4.kernels.cpu.check import check_kernels
 from ds4.kernels.cpu.machine import instruction_sets, usable_cores
 from ds4.kernels.cpu.ops import CpuOps
+from ds4.kernels.metal.ops import MetalOps
 from ds4.kernels.ops import Ops
+from ds4.metal.library import Library
 from ds4.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -18,9 +20,16 @@ log = logging.getLogger(__name__)
 def select_ops(settings: Settings) -> Ops:
     if settings.kernels == "off":
         return _stock("custom kernels are turned off")
+    if _has_metal():
+        log.info("Kernels: Metal, where they match and beat stock ops on this Mac")
+        return MetalOps(Library(mx.fast.metal_kernel))
     if sys.platform == "linux" and mx.default_device() == mx.cpu:
         return _cpu_ops(settings.threads or usable_cores())
     return _stock("there are no custom kernels for this device")
+
+
+def _has_metal() -> bool:
+    return mx.metal.is_available() and mx.default_device() == mx.gpu
 
 
 def _cpu_ops(threads: int) -> Ops:

@@ -108,7 +108,7 @@ class SequenceCache:
         fork = SequenceCache(self._make_layers, self._ops)
         for own, copied in zip(self.growing, fork.growing, strict=True):
             if buffers := own.arrays():
-                copied.fill(*(buffer[..., : mark.position, :] for buffer in buffers))
+                copied.fill(buffers[0], buffers[1], mark.position)
         fork.marks = self.marks
         fork.rewind(mark)
         # While the copy is lazy it pins our buffers, and our next write would copy them too.

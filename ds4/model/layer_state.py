@@ -33,10 +33,9 @@ class Rows:
     def trim(self, position: int) -> None:
         self.cache.offset = min(self.cache.offset, position)
 
-    def fill(self, keys: mx.array, values: mx.array) -> None:
-        """Start from a copy of these rows, with room for at least one more."""
-        rows = keys.shape[2]
-        self.cache.state = (*self._ops.restore(keys, values, capacity_for(rows + 1)), rows)
+    def fill(self, keys: mx.array, values: mx.array, rows: int) -> None:
+        """Start from a copy of their first `rows`, with room for at least one more."""
+        self.cache.state = (*self._ops.restore(keys, values, capacity_for(rows + 1), rows), rows)
 
     def bytes_per_token(self) -> int:
         return _bytes_per_row(self.arrays())

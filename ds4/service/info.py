@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ds4.kernels.verdict import Verdict
+
 
 @dataclass(frozen=True)
 class StopToken:
@@ -25,6 +27,7 @@ class ModelInfo:
     thinks: bool
     calls_tools: bool
     kernels: str
+    verdicts: tuple[Verdict, ...] = ()
     stop_tokens: tuple[StopToken, ...]
     stop_warnings: tuple[str, ...]
     """Where the model's files disagree, or name a token that does not exist."""

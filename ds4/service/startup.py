@@ -64,6 +64,7 @@ def _describe(folder: ModelFolder, profile: Profile, chats: ChatFormat) -> Model
         thinks=chats.thinks,
         calls_tools=chats.calls_tools,
         kernels=profile.kernels,
+        verdicts=profile.verdicts,
         stop_tokens=tuple(
             StopToken(token.id, token.text, token.sources) for token in chats.stop_ids.tokens
         ),

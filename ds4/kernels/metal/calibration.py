@@ -1,5 +1,6 @@
 """Settles the verdict on each case, from memory or by a check that may kill the process."""
 
+import atexit
 import logging
 from collections.abc import Callable, Iterable
 
@@ -32,12 +33,25 @@ def _settle(case: Case, candidate: Ops, store: VerdictStore, clock: Clock) -> Ve
     known = stored.get(key)
     if known and known.outcome != "kept":
         return known
-    store.write(stored | {key: Verdict(*key, "crashed", detail="the process died in this check")})
+    if known:
+        # It has passed before, so a death now is more likely a kill: it costs only a full check.
+        store.write({other: verdict for other, verdict in stored.items() if other != key})
+    else:
+        store.write(
+            stored | {key: Verdict(*key, "crashed", detail="the process died in its check")}
+        )
+
+    def save() -> None:
+        store.write(stored)
+
+    # Ctrl-C ends the main thread, and never unwinds this one. It is no crash.
+    atexit.register(save)
     try:
         # A kept kernel is compared again, which compiles it now and not during a request.
         stored[key] = judge(case, candidate, clock, known.ratio if known else None)
     finally:
-        store.write(stored)
+        atexit.unregister(save)
+        save()
     return stored[key]
 
 

@@ -85,10 +85,12 @@ class MetalOps(Ops):
             return super().pack(keys, values, first, count)
         return checkpoint.copy_rows(self._library, keys, values, first, count, count)
 
-    def restore(self, keys: mx.array, values: mx.array, capacity: int) -> tuple[mx.array, mx.array]:
-        count = keys.shape[2]
+    def restore(
+        self, keys: mx.array, values: mx.array, capacity: int, count: int | None = None
+    ) -> tuple[mx.array, mx.array]:
+        count = keys.shape[2] if count is None else count
         if not self._runs(RowsCase.of("restore", keys, values, count, keys.dtype)):
-            return super().restore(keys, values, capacity)
+            return super().restore(keys, values, capacity, count)
         return checkpoint.copy_rows(self._library, keys, values, 0, count, capacity)
 
     def pack_8bit(

@@ -72,7 +72,7 @@ class RowsCase(Case):
                 case "pack":
                     return ops.pack(keys, values, first, count)
                 case "restore":
-                    return ops.restore(keys, values, rows + 3)
+                    return ops.restore(keys, values, rows + 3, count)
                 case "pack_8bit":
                     return _flatten(ops.pack_8bit(keys, values, first, count))
                 case "restore_8bit":

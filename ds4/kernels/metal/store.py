@@ -13,6 +13,7 @@ from pathlib import Path
 import mlx.core as mx
 from pydantic import TypeAdapter
 
+from ds4.errors import Ds4Error
 from ds4.kernels.verdict import Verdict
 from ds4.metal.library import source_hash
 from ds4.paths import cache_folder
@@ -63,5 +64,8 @@ class VerdictStore:
         draft.replace(self.path)
 
     def forget(self) -> None:
-        with self.locked():
-            self.path.unlink(missing_ok=True)
+        try:
+            with self.locked():
+                self.path.unlink(missing_ok=True)
+        except OSError as error:
+            raise Ds4Error(f"cannot forget the kernels' verdicts: {error}") from error
