@@ -1,0 +1,3 @@
+from ds4.bench.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,62 @@
+"""Engine mode: loads the model as the server does, and makes the tokens to walk."""
+
+import logging
+from collections.abc import Iterator
+
+from ds4.bench import prose
+from ds4.bench.errors import BenchError
+from ds4.bench.prompt_file import read_prompt
+from ds4.bench.sweep import Frontier, Sweep
+from ds4.bench.walk import walk
+from ds4.chat.conversation import Chat, Message
+from ds4.chat.format import ChatFormat
+from ds4.kernels.selection import select_ops
+from ds4.model import device
+from ds4.model.folder import find_model
+from ds4.model.loading import load_model
+from ds4.model.rehearsal import rehearse
+from ds4.model.runner import Runner
+from ds4.model.tokenizer import load_tokenizer
+from ds4.model.tuning import tune
+from ds4.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# More than a token of the made-up prose can span.
+_CHARACTERS_PER_TOKEN = 8
+
+
+def run_sweep(settings: Settings, sweep: Sweep) -> Iterator[Frontier]:
+    """Bad input raises here. The work is done as the rows are read."""
+    path = sweep.prompt_file or sweep.chat_prompt_file
+    text = read_prompt(path) if path else None
+    folder = find_model(settings.model, settings.trust_remote_code)
+    frontiers = list(sweep.within(folder.context).frontiers())
+    end = frontiers[-1]
+    if folder.context and end > folder.context:
+        log.warning("%d tokens is past the model's context of %d", end, folder.context)
+
+    tokenizer = load_tokenizer(folder.path, settings.trust_remote_code)
+    ops = select_ops(settings)
+    module = load_model(folder, settings.trust_remote_code).module
+    tune(module, ops)
+    runner = Runner(module, ops)
+
+    if text is None:
+        text = prose.passage(_CHARACTERS_PER_TOKEN * end, seed=0)
+    if sweep.chat_prompt_file:
+        chats = ChatFormat(folder.path, tokenizer, vocabulary=runner.vocabulary, think=False)
+        messages = (Message("system", sweep.system),) if sweep.system else ()
+        tokens = list(chats.prompt(Chat((*messages, Message("user", text)))).tokens)
+    else:
+        tokens = tokenizer.encode_document(text)
+    if len(tokens) < end:
+        raise BenchError(
+            f"{path} makes {len(tokens):,} tokens, {end - len(tokens):,} short of the last frontier"
+            f" at {end:,}; use a longer file, or --ctx-max {len(tokens)}"
+        )
+
+    memory = device.usable_memory()
+    device.limit_memory(memory, memory, settings.wire_memory)
+    ops.calibrate(lambda: rehearse(runner))
+    return walk(runner, tokens, frontiers, sweep.gen_tokens, settings.prefill_chunk)

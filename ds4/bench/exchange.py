@@ -1,0 +1,101 @@
+"""A request to a server, and the reply or failure that came of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+Message = Mapping[str, str]
+
+# Speculation sends a few tokens in one chunk. Beyond this, the stream is being held back.
+_MOST_TOKENS_PER_CHUNK = 16
+
+
+@dataclass(frozen=True)
+class Prompt:
+    content: str | tuple[Message, ...]
+    """Text goes to /v1/completions, messages to /v1/chat/completions."""
+    max_tokens: int
+    think: bool = False
+    thinking_budget: int | None = None
+    ignore_eos: bool = True
+    fields: Mapping[str, object] = field(default_factory=dict)
+    """More fields for the request's body."""
+
+    @property
+    def is_chat(self) -> bool:
+        return not isinstance(self.content, str)
+
+
+def user(text: str) -> tuple[Message, ...]:
+    return ({"role": "user", "content": text},)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """Times are on the client's clock. Counts are the server's, from `usage`."""
+
+    sent_at: float
+    first_at: float
+    last_at: float
+    ended_at: float
+    chunks: int
+    """Those that carried text."""
+    answer: str
+    reasoning: str
+    finish_reason: str | None
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int | None
+    drafted_tokens: int = 0
+    """Accepted drafts, where the server reports them."""
+    model: str | None = None
+    fingerprint: str | None = None
+
+    @property
+    def first_token_seconds(self) -> float:
+        return self.first_at - self.sent_at
+
+    @property
+    def total_seconds(self) -> float:
+        return self.ended_at - self.sent_at
+
+    @property
+    def tail_seconds(self) -> float:
+        """The wait between the last token and the end of the response."""
+        return self.ended_at - self.last_at
+
+    @property
+    def prefill_rate(self) -> float:
+        return (self.prompt_tokens - (self.cached_tokens or 0)) / self.first_token_seconds
+
+    @property
+    def decode_rate(self) -> float | None:
+        return self._rate_until(self.last_at)
+
+    @property
+    def wall_rate(self) -> float | None:
+        """The generation rate that a caller feels: it includes the wait after the last token."""
+        return self._rate_until(self.ended_at)
+
+    @property
+    def buffered(self) -> bool:
+        return self.completion_tokens > _MOST_TOKENS_PER_CHUNK * self.chunks
+
+    @property
+    def thought(self) -> bool:
+        """Some servers leave the reasoning in the answer, with its tags."""
+        return bool(self.reasoning.strip()) or "think>" in self.answer
+
+    def _rate_until(self, moment: float) -> float | None:
+        if self.chunks < 2 or self.buffered or moment <= self.first_at:
+            return None
+        # The first token was made before the interval began.
+        return (self.completion_tokens - 1) / (moment - self.first_at)
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: Literal["refused", "broken", "deadline", "unparsed"]
+    """Refused is a 4xx status. Unparsed is the benchmark's fault, and not the server's."""
+    message: str
+    body: str = ""

@@ -1,0 +1,55 @@
+"""Runs a server on a free loopback port for the length of a block."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ds4.bench.client import Endpoint, lookup
+from ds4.bench.errors import BenchError
+
+_HOST = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Launched:
+    endpoint: Endpoint
+    pid: int
+
+
+def ds4_command(flags: Sequence[str]) -> list[str]:
+    return [sys.executable, "-m", "ds4.cli.serve", *flags]
+
+
+@contextlib.contextmanager
+def launch(command: Sequence[str], log: Path) -> Iterator[Launched]:
+    """The command must take --host and --port. There is no deadline: it may be downloading."""
+    with socket.create_server((_HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    endpoint = Endpoint.parse(f"{_HOST}:{port}")
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            [*command, "--host", _HOST, "--port", str(port)],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+        )
+    try:
+        with endpoint.connect() as http:
+            while lookup(http, "v1/models") is None:
+                if process.poll() is not None:
+                    ending = "\n".join(log.read_text(errors="replace").splitlines()[-8:])
+                    raise BenchError(f"the server did not start. The end of {log}:\n{ending}")
+                time.sleep(0.1)
+        yield Launched(endpoint, process.pid)
+    finally:
+        process.terminate()
+        try:
+            process.wait(10)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()

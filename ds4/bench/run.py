@@ -1,0 +1,82 @@
+"""One run against one server: the checks, the suites, and the report of both."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+
+from ds4.bench import checks, machine
+from ds4.bench.bench import Bench
+from ds4.bench.client import Client, Endpoint, lookup
+from ds4.bench.figures import printable
+from ds4.bench.ledger import Ledger
+from ds4.bench.plan import Plan
+from ds4.bench.report import Finding, Report, Section
+from ds4.bench.suites import SUITES
+
+_FACTS = ("owned_by", "architecture", "quantization", "context_length", "kernels")
+
+
+def run_suites(
+    client: Client,
+    plan: Plan,
+    suites: Sequence[str],
+    folder: Path,
+    progress: Callable[[int, str], None],
+) -> Report:
+    """`progress` gets the number of suites done, and what is being measured now."""
+    created = datetime.now().astimezone().isoformat(timespec="seconds")
+    hardware = machine.describe()
+    sections: list[Section] = []
+    ledger = Ledger(folder)
+    bench = Bench(client, plan, ledger, lambda text: progress(len(sections), text))
+
+    bench.announce("first request")
+    listed = _models(client.endpoint)
+    greeting = checks.greet(client, list(listed))
+    findings = checks.canary(bench)
+    try:
+        bench.calibrate()
+        findings += checks.replay(bench)
+        for name in suites:
+            ledger.suite = name
+            sections.append(SUITES[name](bench))
+        ledger.suite = "checks"
+        # Again, because load can corrupt a cache that was sound at the start.
+        known = {finding.code for finding in findings}
+        findings += [finding for finding in checks.canary(bench) if finding.code not in known]
+    except KeyboardInterrupt:
+        text = f"The run was interrupted after {len(sections)} of {len(suites)} suites."
+        findings.append(Finding(code="interrupted", text=text))
+
+    only_model = next(iter(listed)) if len(listed) == 1 else None
+    named = client.model or only_model or (greeting and greeting.model)
+    server = {"url": str(client.endpoint), **listed.get(named or "", {})}
+    if greeting and greeting.fingerprint:
+        server["fingerprint"] = printable(greeting.fingerprint)
+    return Report(
+        created=created,
+        model=printable(named or "unnamed model"),
+        server=server,
+        machine=hardware,
+        settings={
+            "suites": list(suites),
+            "temperature": 0,
+            "timeout": client.deadline,
+            **{k: list(v) if isinstance(v, tuple) else v for k, v in asdict(plan).items()},
+        },
+        findings=findings + ledger.findings() + checks.limitations(client),
+        sections=sections,
+        requests=ledger.requests,
+    )
+
+
+def _models(endpoint: Endpoint) -> dict[str, dict[str, str]]:
+    """Each model that the server lists, with what it says of it."""
+    with endpoint.connect() as http:
+        listing = lookup(http, "v1/models", "data")
+    return {
+        str(entry["id"]): {key: printable(str(entry[key])) for key in _FACTS if entry.get(key)}
+        for entry in (listing if isinstance(listing, list) else [])
+        if isinstance(entry, dict) and "id" in entry
+    }

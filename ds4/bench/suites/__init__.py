@@ -1,0 +1,16 @@
+"""A suite is a function from a Bench to a Section. To add one, list it here."""
+
+from collections.abc import Callable
+
+from ds4.bench.bench import Bench
+from ds4.bench.report import Section
+from ds4.bench.suites import cliff, concurrency, length, next_turn, sustained, thinking
+
+SUITES: dict[str, Callable[[Bench], Section]] = {
+    "length": length.run,
+    "concurrency": concurrency.run,
+    "thinking": thinking.run,
+    "cliff": cliff.run,
+    "next-turn": next_turn.run,
+    "sustained": sustained.run,
+}

@@ -1,0 +1,115 @@
+"""What several callers at once get, and whether the server shares itself or queues them."""
+
+from collections.abc import Sequence
+
+from ds4.bench.bench import Bench
+from ds4.bench.exchange import Reply
+from ds4.bench.figures import median, number, show
+from ds4.bench.report import Chart, Finding, Measure, Row, Section
+from ds4.bench.suites.tables import NO_FIGURES, headline, points, series
+
+_CALLERS = Measure(key="callers", label="Callers", unit="count")
+_TOTAL = Measure(key="total_rate", label="Total", unit="tok/s", better="higher")
+_EACH = Measure(key="caller_rate", label="Per caller", unit="tok/s", better="higher")
+_WALL = Measure(key="wall_seconds", label="Wall time", unit="s", better="lower")
+_LATEST = Measure(key="latest_first_token", label="Last to start", unit="s", better="lower")
+_TOGETHER = Measure(key="together", label="Served at once", unit="count", better="higher")
+
+
+def wall_seconds(wave: Sequence[Reply]) -> float:
+    return max(reply.ended_at for reply in wave) - min(reply.sent_at for reply in wave)
+
+
+def total_rate(wave: Sequence[Reply]) -> float:
+    return sum(reply.completion_tokens for reply in wave) / wall_seconds(wave)
+
+
+def served_together(wave: Sequence[Reply]) -> int | None:
+    """The most replies that were streaming at one moment."""
+    if any(reply.decode_rate is None for reply in wave):
+        return None
+    spans = []
+    for reply in wave:
+        # Trimmed, since in a queue one reply's end and the next one's start arrive together.
+        margin = (reply.last_at - reply.first_at) / 5
+        spans.append((reply.first_at + margin, reply.last_at - margin))
+    return max(sum(start <= moment <= end for start, end in spans) for moment, _ in spans)
+
+
+def run(bench: Bench) -> Section:
+    rows = [_measure(bench, callers) for callers in bench.plan.callers]
+    totals = points(rows, _CALLERS, _TOTAL)
+    callers, total = totals[-1] if totals else (0, None)
+    verdict, queues = _verdict(rows)
+    return Section(
+        suite="concurrency",
+        title="Concurrency",
+        method="Callers send unique short prompts at the same moment. Rates run from sending to"
+        " the end, so they include prefill and any wait in a queue.",
+        row_title="Callers",
+        measures=[_TOTAL, _EACH, _WALL, _LATEST, _TOGETHER],
+        rows=rows,
+        charts=[
+            Chart(
+                title="Total and per-caller rate",
+                sentence=_gain(totals),
+                x_label="callers",
+                x_scale="log",
+                series=[series(rows, _CALLERS, _TOTAL), series(rows, _CALLERS, _EACH, dashed=True)],
+            ),
+            Chart(
+                title="Wall time",
+                sentence=verdict,
+                x_label="callers",
+                x_scale="log",
+                series=[
+                    series(rows, _CALLERS, _WALL),
+                    series(rows, _CALLERS, _LATEST, dashed=True),
+                ],
+            ),
+        ],
+        headlines=headline(_TOTAL, total, f"{callers:.0f} at once"),
+        findings=[Finding(code="queues", text=verdict)] if queues else [],
+    )
+
+
+def _measure(bench: Bench, callers: int) -> Row:
+    bench.announce(f"concurrency: {callers} at once")
+    plan, waves = bench.plan, []
+    for _ in range(plan.repeats):
+        prompts = [bench.chat(plan.short_prompt, plan.reply_tokens) for _ in range(callers)]
+        # A wave that lost a caller put a lighter load on the server than its row would claim.
+        if len(wave := bench.fresh(*prompts)) == callers:
+            waves.append(wave)
+    replies = [reply for wave in waves for reply in wave]
+    values = {
+        _CALLERS.key: callers,
+        _TOTAL.key: median(map(total_rate, waves)),
+        _EACH.key: median(reply.completion_tokens / reply.total_seconds for reply in replies),
+        _WALL.key: median(map(wall_seconds, waves)),
+        _LATEST.key: median(max(reply.first_token_seconds for reply in wave) for wave in waves),
+        _TOGETHER.key: median(map(served_together, waves)),
+    }
+    return Row(label=str(callers), values=values)
+
+
+def _gain(totals: list[tuple[float, float]]) -> str:
+    if not totals:
+        return NO_FIGURES
+    (fewest, base), (most, total) = totals[0], totals[-1]
+    sentence = f"With {most:.0f} at once the server makes {show(total, 'tok/s')} in all"
+    if most == fewest or not base:
+        return sentence + "."
+    return f"{sentence}, {number(total / base)} times as much as with {fewest:.0f}."
+
+
+def _verdict(rows: list[Row]) -> tuple[str, bool]:
+    """A sentence on sharing, and whether the server queues."""
+    callers, together = (points(rows, _CALLERS, _TOGETHER) or [(0, 0)])[-1]
+    if callers < 2:
+        return "Too few replies could be timed to tell whether the server shares or queues.", False
+    wall = f"The last one finished after {show(dict(points(rows, _CALLERS, _WALL))[callers], 's')}."
+    if together < 2:
+        return f"The server queues: it answered {callers:.0f} callers one at a time. {wall}", True
+    served = f"it streamed to {together:.0f} of {callers:.0f} callers at once"
+    return f"The server shares: {served}. {wall}", False

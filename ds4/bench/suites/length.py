@@ -1,0 +1,75 @@
+"""How the first token and the rates change as the prompt grows."""
+
+from ds4.bench.bench import Bench
+from ds4.bench.exchange import Reply
+from ds4.bench.report import Chart, Headline, Row, Section
+from ds4.bench.suites.tables import (
+    DECODE,
+    FIRST_TOKEN,
+    PREFILL,
+    PROMPT,
+    headline,
+    medians,
+    points,
+    series,
+    trend,
+    variant,
+    variants,
+)
+
+_FRESH = (PROMPT, FIRST_TOKEN, PREFILL, DECODE)
+_WARMED = (FIRST_TOKEN, DECODE)
+
+
+def run(bench: Bench) -> Section:
+    rows = [_measure(bench, tokens) for tokens in bench.plan.prompt_lengths]
+    first = series(rows, PROMPT, FIRST_TOKEN)
+    decode = series(rows, PROMPT, DECODE, "right", dashed=True)
+    prefill = series(rows, PROMPT, PREFILL)
+    return Section(
+        suite="length",
+        title="Prompt length",
+        method="Unique prompts, one at a time. The warmed columns come from sending the last"
+        " prompt again, and count toward nothing else.",
+        row_title="Size",
+        measures=[*_FRESH, *(variant(measure, "warmed") for measure in _WARMED)],
+        rows=rows,
+        charts=[
+            Chart(
+                title="First token and decode rate",
+                sentence=f"{trend('The first token', first)} {trend('Decode', decode)}",
+                x_label="prompt tokens",
+                x_scale="log",
+                series=[first, decode],
+            ),
+            Chart(
+                title="Prefill rate",
+                sentence=trend("Prefill", prefill),
+                x_label="prompt tokens",
+                x_scale="log",
+                series=[prefill],
+            ),
+        ],
+        headlines=_headlines(rows),
+    )
+
+
+def _measure(bench: Bench, tokens: int) -> Row:
+    bench.announce(f"prompt length: {tokens:,} tokens")
+    fresh: list[Reply] = []
+    for _ in range(bench.plan.repeats):
+        prompt = bench.chat(tokens, bench.plan.reply_tokens)
+        fresh += bench.fresh(prompt)
+    again = bench.send(prompt, "warmed") if fresh else None
+    warmed = medians([again] if again else [], *_WARMED)
+    return Row(label=f"{tokens:,}", values=medians(fresh, *_FRESH) | variants(warmed, "warmed"))
+
+
+def _headlines(rows: list[Row]) -> list[Headline]:
+    found = []
+    # A short prompt's prefill is mostly overhead, so that figure comes from the longest.
+    for measure, position in ((DECODE, 0), (FIRST_TOKEN, 0), (PREFILL, -1)):
+        if known := points(rows, PROMPT, measure):
+            tokens, value = known[position]
+            found += headline(measure, value, f"{tokens:,.0f}-token prompt")
+    return found

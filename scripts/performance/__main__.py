@@ -1,0 +1,112 @@
+"""Run from the checkout's root: python -m scripts.performance [PART ...]"""
+
+import argparse
+import contextlib
+import signal
+import sys
+import time
+from pathlib import Path
+
+import mlx.core as mx
+import psutil
+
+from ds4.bench import machine
+from ds4.errors import Ds4Error
+from ds4.model.folder import find_model
+from ds4.paths import cache_folder
+from scripts.performance import throughput, turns
+from scripts.performance.results import HEADER
+from scripts.performance.stage import FULL, FULL_ON_CPU, SMOKE, Stage
+
+PARTS = {
+    "llama": throughput.llama,
+    "streams": throughput.streams,
+    "schema": throughput.schema,
+    "cliff": turns.cliff,
+    "next-turn": turns.next_turn,
+    "mlx-lm": throughput.mlx_lm,
+    "memory": throughput.memory,
+}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m scripts.performance",
+        description="Measures ds4 beside other servers, and prints a Markdown table.",
+    )
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all)")
+    add("-m", "--model", help="a folder or a hub name (default: SmolLM2-135M in 4 bits)")
+    add("--llama-python", metavar="PATH", help="a Python with llama-cpp-python[server] and gguf")
+    add("-t", "--threads", type=int, metavar="N", help="for ds4 and llama.cpp (default: the cores)")
+    add("--work", type=Path, metavar="DIR", help="for models and logs (default: ds4's cache)")
+    add("--smoke", action="store_true", help="a few tokens a part, to check that they run")
+    options = parser.parse_args()
+    if unknown := [part for part in options.parts if part not in PARTS]:
+        parser.error(f"{unknown[0]!r} is not one of {', '.join(PARTS)}")
+    return options
+
+
+def measure(stage: Stage, parts: list[str]) -> tuple[list[str], list[str], bool]:
+    """The table's rows, notes on the parts that gave none, and whether all went well."""
+    rows, notes, passed = [], [], True
+    for part in parts:
+        if part == "llama" and (stage.chosen_model or not stage.llama_python):
+            notes.append("`llama` was not run: it needs `--llama-python` and the default model.")
+            continue
+        print(f"{part}: running")
+        started = time.perf_counter()
+        try:
+            for result in PARTS[part](stage):
+                print(result.row())
+                rows.append(result.row())
+                passed &= not result.missed or stage.sizes is SMOKE
+        except (Ds4Error, OSError) as error:
+            notes.append(f"`{part}` failed: {error}")
+            print(notes[-1])
+            passed = False
+        except KeyboardInterrupt:
+            return rows, [*notes, f"The run was interrupted in `{part}`."], False
+        print(f"{part}: took {time.perf_counter() - started:.0f} s")
+    return rows, notes, passed
+
+
+def main() -> int:
+    options = parse()
+    # Taken as Ctrl-C, so that the servers are stopped too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    facts = machine.describe()
+    work = (options.work or cache_folder() / "performance").resolve()
+    work.mkdir(parents=True, exist_ok=True)
+    try:
+        chosen = find_model(options.model, trust_remote_code=False).path if options.model else None
+    except Ds4Error as error:
+        sys.exit(str(error))
+    stage = Stage(
+        work=work,
+        sizes=SMOKE if options.smoke else FULL if mx.metal.is_available() else FULL_ON_CPU,
+        threads=options.threads or psutil.cpu_count(logical=False) or 1,
+        chosen_model=chosen,
+        llama_python=options.llama_python,
+    )
+    # Only the table goes to stdout.
+    with contextlib.redirect_stdout(sys.stderr):
+        rows, notes, passed = measure(stage, options.parts or list(PARTS))
+
+    if options.smoke:
+        print("A smoke run: these figures mean nothing.\n")
+    facts |= {"threads": str(stage.threads), "model": options.model or "SmolLM2-135M, 4 bits"}
+    print("; ".join(f"{name}: {value}" for name, value in facts.items()) + ".\n")
+    print(HEADER, *rows, sep="\n")
+    print(
+        f"\nMedians of {stage.sizes.repeats} interleaved repeats through HTTP, or of"
+        f" {stage.sizes.slow_repeats} where stock MLX runs. Range is the lowest and highest ratio"
+        " of a single repeat. A time's ratio says how many times sooner ds4 was.",
+        *notes,
+        sep="\n\n",
+    )
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

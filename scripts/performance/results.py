@@ -1,0 +1,67 @@
+"""A ratio of two medians, its target, and the table of them."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ds4.bench.figures import show
+from ds4.bench.report import Unit
+
+T = TypeVar("T")
+
+HEADER = (
+    "| Measure | ds4 | Against | Ratio | Range | Target | Result |\n"
+    "| --- | ---: | ---: | ---: | ---: | ---: | --- |"
+)
+
+
+@dataclass(frozen=True)
+class Result:
+    measure: str
+    unit: Unit
+    ours: Sequence[float]
+    theirs: Sequence[float]
+    """Repeat by repeat, each taken next to ours."""
+    at_least: float | None = None
+    at_most: float | None = None
+
+    def _ratio(self, ours: float, theirs: float) -> float:
+        """A time's ratio says how many times sooner."""
+        return theirs / ours if self.unit == "s" else ours / theirs
+
+    @property
+    def ratio(self) -> float:
+        return self._ratio(statistics.median(self.ours), statistics.median(self.theirs))
+
+    @property
+    def missed(self) -> bool:
+        too_low = self.at_least is not None and self.ratio < self.at_least
+        return too_low or (self.at_most is not None and self.ratio > self.at_most)
+
+    def row(self) -> str:
+        ratios = [self._ratio(*pair) for pair in zip(self.ours, self.theirs, strict=True)]
+        bounds = (("≥", self.at_least), ("≤", self.at_most))
+        target = " ".join(f"{sign} {bound:g}" for sign, bound in bounds if bound is not None)
+        cells = (
+            self.measure,
+            show(statistics.median(self.ours), self.unit),
+            show(statistics.median(self.theirs), self.unit),
+            # A third digit where a miss might otherwise round to its target.
+            f"{self.ratio:.{3 if self.missed else 2}f}",
+            f"{min(ratios):.2f} to {max(ratios):.2f}" if ratios[1:] else "one run",
+            target,
+            "miss" if self.missed else "pass" if target else "",
+        )
+        return f"| {' | '.join(cells)} |"
+
+
+def interleaved(repeats: int, *trials: Callable[[], T]) -> list[list[T]]:
+    """Each trial's outcomes. The order turns round each time, so that drift favors none."""
+    outcomes: list[list[T]] = [[] for _ in trials]
+    order = list(zip(trials, outcomes, strict=True))
+    for _ in range(repeats):
+        for trial, own in order:
+            own.append(trial())
+        order.reverse()
+    return outcomes

@@ -1,0 +1,96 @@
+"""What every part shares: the sizes, the models, and a way to start each server."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+from tokenizers import Tokenizer
+
+from ds4.bench.client import Client
+from ds4.bench.launch import ds4_command, launch
+from scripts.performance import models
+from scripts.performance.peer import Peer
+
+_DEADLINE_SECONDS = 600
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizes:
+    repeats: int = 5
+    slow_repeats: int = 3
+    """Where stock MLX does the work."""
+    prompt: int = 256
+    reply: int = 128
+    short_prompt: int = 16
+    stock_prompt: int = 256
+    stock_reply: int = 128
+    contexts: tuple[int, ...] = (512, 1024, 2048, 4096)
+    answer: int = 300
+    pause_seconds: float = 3.0
+
+
+FULL = Sizes()
+# Without Metal, stock MLX runs a 4-bit model at a few tokens a second, prefill included.
+FULL_ON_CPU = Sizes(stock_prompt=24, stock_reply=12)
+SMOKE = Sizes(
+    repeats=1,
+    slow_repeats=1,
+    prompt=12,
+    reply=12,
+    short_prompt=10,
+    stock_prompt=10,
+    stock_reply=4,
+    contexts=(96,),
+    answer=12,
+    pause_seconds=0.5,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    work: Path
+    sizes: Sizes
+    threads: int
+    chosen_model: Path | None
+    llama_python: str | None
+
+    @property
+    def has_metal(self) -> bool:
+        return mx.metal.is_available()
+
+    @property
+    def model(self) -> Path:
+        return self.chosen_model or models.smollm2_4bit(self.work)
+
+    def ds4(self, model: Path, kernels: str = "auto") -> contextlib.AbstractContextManager[Peer]:
+        flags = ["-m", str(model), "--kernels", kernels, "-t", str(self.threads)]
+        return self._serve(f"ds4-kernels-{kernels}", ds4_command(flags), model)
+
+    def mlx_lm(self, model: Path) -> contextlib.AbstractContextManager[Peer]:
+        command = [sys.executable, "-m", "mlx_lm", "server", "--model", str(model)]
+        return self._serve("mlx_lm.server", command, model)
+
+    def llama_cpp(self, python: str) -> contextlib.AbstractContextManager[Peer]:
+        flags = {
+            "model": models.smollm2_gguf(self.work, python),
+            # Its defaults use half the cores and no GPU, and compute logits for the whole prompt.
+            "n_threads": self.threads,
+            "n_threads_batch": self.threads,
+            "n_gpu_layers": -1,
+            "logits_all": False,
+            "verbose": False,
+        }
+        command = [python, "-m", "llama_cpp.server", *(f"--{k}={v}" for k, v in flags.items())]
+        return self._serve("llama.cpp", command, self.model)
+
+    @contextlib.contextmanager
+    def _serve(self, name: str, command: list[str], model: Path) -> Iterator[Peer]:
+        tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+        with (
+            launch(command, self.work / f"{name}.log") as server,
+            contextlib.closing(Client(server.endpoint, _DEADLINE_SECONDS)) as client,
+        ):
+            yield Peer(name, client, server.pid, tokenizer)
