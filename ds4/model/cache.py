@@ -103,12 +103,20 @@ class SequenceCache:
         self.length = mark.position
         self.marks = {at: kept for at, kept in self.marks.items() if at <= mark.position}
 
+    def keep_rows(self, start: int, rows: Sequence[int]) -> None:
+        """Of the tokens from `start` on, keep only these. For a cache with no stateful layer."""
+        if rows[-1] >= len(rows):
+            sources = mx.array(list(rows)) + start
+            for buffer in self.arrays():
+                buffer[..., start : start + len(rows), :] = buffer[..., sources, :]
+        self.rewind(Mark(start + len(rows), ()))
+
     def fork(self, mark: Mark) -> "SequenceCache":
         """A copy that ends at the mark. This cache stays as it is."""
         fork = SequenceCache(self._make_layers, self._ops)
         for own, copied in zip(self.growing, fork.growing, strict=True):
             if buffers := own.arrays():
-                copied.fill(buffers[0], buffers[1], mark.position)
+                copied.fill(*buffers, rows=mark.position)
         fork.marks = self.marks
         fork.rewind(mark)
         # While the copy is lazy it pins our buffers, and our next write would copy them too.

@@ -33,8 +33,9 @@ class Rows:
     def trim(self, position: int) -> None:
         self.cache.offset = min(self.cache.offset, position)
 
-    def fill(self, keys: mx.array, values: mx.array, rows: int) -> None:
-        """Start from a copy of their first `rows`, with room for at least one more."""
+    def fill(self, keys: mx.array, values: mx.array, *, rows: int | None = None) -> None:
+        """Start from a copy of their rows, or the first `rows`, with room for at least one more."""
+        rows = keys.shape[2] if rows is None else rows
         self.cache.state = (*self._ops.restore(keys, values, capacity_for(rows + 1), rows), rows)
 
     def bytes_per_token(self) -> int:
