@@ -8,7 +8,7 @@ from datetime import datetime
 from ds4.chat.conversation import Chat, Message
 from ds4.chat.dialect import Dialect
 from ds4.chat.entries import Entries, tool_entry
-from ds4.chat.plan import Start
+from ds4.chat.prompt import Start
 from ds4.chat.replay import CallMemory, splice
 from ds4.chat.roles import arrange, split_inline_reasoning
 from ds4.chat.template import Entry
@@ -48,7 +48,7 @@ class Draft:
         for switch in ("thinking", "reasoning_effort"):
             self._options.pop(switch, None)
         effort = wish.effort if self.think or thinker.has_switch else "minimal"
-        if effort in thinker.efforts:
+        if effort and effort in thinker.efforts:
             self._options["reasoning_effort"] = thinker.efforts[effort]
 
         messages = list(chat.messages)

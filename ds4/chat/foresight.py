@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ds4.chat.conversation import Chat, Message, ToolCall
 from ds4.chat.draft import Draft
-from ds4.chat.plan import Prompt
+from ds4.chat.prompt import Prompt
 from ds4.chat.roles import split_inline_reasoning
 from ds4.chat.shield import Shield
 from ds4.chat.thinking import THINK_TAGS

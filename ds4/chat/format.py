@@ -10,7 +10,7 @@ from ds4.chat.dialect import learn_dialect
 from ds4.chat.draft import Draft, Opening
 from ds4.chat.foresight import find_marks, locate_message, predict_prefix, with_reply
 from ds4.chat.parser import ReplyParser
-from ds4.chat.plan import Prompt, ReplyPlan
+from ds4.chat.prompt import Prompt, ReplyPlan
 from ds4.chat.replay import CallMemory
 from ds4.chat.rules import RuleMaker
 from ds4.chat.tokenizer import Tokenizer, whole_characters

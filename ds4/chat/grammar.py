@@ -13,6 +13,8 @@ Schema = Mapping[str, Any]
 
 # With free whitespace, a weak model can write blank lines until its limit.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Where two markers start alike, forcing would spell that start out and rule out both tokens.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 
 
 class SchemaError(RequestError):
@@ -49,7 +51,7 @@ class Grammar:
 
     def text(self, start: str) -> str:
         lines = [f"{name}: {body}" for name, body in self._definitions.items() if body]
-        return "\n".join([f"start: {start}", *lines])
+        return "\n".join([_OPTIONS, f"start: {start}", *lines])
 
 
 def quote(text: str) -> str:

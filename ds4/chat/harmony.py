@@ -37,7 +37,9 @@ class HarmonyReader(Reader):
                 yield from scanner.until(_END, reply.say)
             else:
                 break
-        if (yield from scanner.until(_END, reply.say)):
+        if self._plan.json_answer:
+            yield from self._answer()
+        elif (yield from scanner.until(_END, reply.say)):
             reply.over = True
 
     def _header(self) -> Reading[str | None]:

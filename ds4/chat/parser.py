@@ -10,7 +10,7 @@ from ds4.chat.constraint import Constraint
 from ds4.chat.conversation import Message
 from ds4.chat.deltas import Delta
 from ds4.chat.harmony import HarmonyReader
-from ds4.chat.plan import ReplyPlan
+from ds4.chat.prompt import ReplyPlan
 from ds4.chat.reader import Reader
 from ds4.chat.replay import CallMemory, SampledTurn
 from ds4.chat.reply import Reply

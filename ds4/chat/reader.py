@@ -2,7 +2,7 @@
 
 from ds4.chat.calls.base import CallSite
 from ds4.chat.constraint import Constraint
-from ds4.chat.plan import ReplyPlan
+from ds4.chat.prompt import ReplyPlan
 from ds4.chat.reply import Reply
 from ds4.chat.scanner import Markers, Reading, Scanner, Sink
 from ds4.chat.thinking import Style
@@ -68,6 +68,8 @@ class Reader:
 
     def _answer(self) -> Reading[None]:
         scanner, calls = self._scanner, self._plan.calls
+        if self._plan.json_answer and not self._plan.continues:
+            yield from scanner.spaces()
         # In a JSON answer, a call's markup can only be part of a string.
         anywhere = calls is not None and calls.inline and not self._plan.json_answer
         markers = Markers(*calls.openers) if calls and anywhere else Markers()
@@ -88,7 +90,8 @@ class Reader:
                 self.calls_offset = start - len(opener)
             yield from scanner.spaces()
             return True
-        if scanner.cut and calls.inline and scanner.exhausted:
+        if scanner.cut and calls.inline and not scanner.unread.strip():
+            scanner.take(len(scanner.unread))
             self.unfinished = True
         else:
             scanner.rewind(start)

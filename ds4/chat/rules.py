@@ -81,14 +81,14 @@ class RuleMaker:
     ) -> tuple[LLMatcher, LLMatcher | None]:
         """The grammars from the first token, and from the end of a thought."""
         thinker, answer = self._dialect.thinker, None
-        first = f"{_GAP} ({options})" if self._tokenizer.adds_space else options
+        first = f"{_GAP} ({options})"
         if thinker.style:
             bridge = thinker.style.closing.partition(thinker.style.close)[2].strip()
             answer = self._compile(grammar.text(f"{_GAP} {quote(bridge)} ({options})"))
             if thinker.thinks and draft.think and opening.start == "fresh":
                 first = f"{_GAP} ({options} | {quote(thinker.style.open)})"
         if opening.start == "answering" and opening.written:
-            reply = self._compile(grammar.text(f"{_GAP} ({options})")).deep_copy()
+            reply = self._compile(grammar.text(first)).deep_copy()
             if not reply.consume_tokens(self._encode(opening.written.content)):
                 raise RequestError("the text to continue does not fit the schema", "messages")
             return reply, answer

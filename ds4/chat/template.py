@@ -31,7 +31,7 @@ class Template:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._renderer = tokenizer.renderer
         self._named = tokenizer.named
-        sources = dict(tokenizer.templates)
+        sources = {name: text.removeprefix("\ufeff") for name, text in tokenizer.templates.items()}
         self.is_fallback = not sources and self._renderer is None
         if self.is_fallback:
             logger.warning("The model has no chat template, so chats use ChatML")

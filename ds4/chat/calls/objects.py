@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ds4.chat.calls.base import CallFormat, CallSite
 from ds4.chat.calls.json_text import read_arguments, read_string
-from ds4.chat.calls.schemas import as_object
+from ds4.chat.calls.schemas import as_object, rooted
 from ds4.chat.grammar import Grammar, Schema, quote
 from ds4.chat.scanner import Reading
 
@@ -75,6 +75,14 @@ class BareCalls(ObjectCalls):
 
     def calls_start(self, text: str, start: int, end: int) -> int:
         return text.rfind('{"name"', start, end)
+
+    def call_rule(self, grammar: Grammar, name: str, parameters: Schema) -> str:
+        # All JSON: the lexer could not turn from a literal head to an answer that starts alike.
+        arguments = as_object(parameters)
+        members = {"name": {"const": name}, self.arguments_key: arguments}
+        return grammar.json(
+            rooted(as_object({"properties": members, "required": list(members)}), arguments)
+        )
 
     def read(self, opener: str, site: CallSite) -> Reading[None]:
         if (yield from self._read_members(site) if opener == "{" else self.read_call(site)):
