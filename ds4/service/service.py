@@ -9,7 +9,7 @@ from typing import Protocol
 
 from ds4.chat.conversation import Chat
 from ds4.chat.format import ChatFormat
-from ds4.chat.plan import Prompt
+from ds4.chat.prompt import Prompt
 from ds4.engine.engine import Engine
 from ds4.engine.request import Request, Sampling
 from ds4.engine.status import Status
