@@ -30,7 +30,7 @@ def walk(
 
         mark = cache.mark()
         mx.eval(mark.arrays())
-        size = frontier * runner.footprint.bytes_per_token + mark.nbytes
+        size = runner.footprint.row_bytes(frontier) + mark.nbytes
 
         started = time.perf_counter()
         generated = _decode(runner, cache, first, gen_tokens)

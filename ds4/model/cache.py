@@ -31,16 +31,21 @@ class Mark:
 class Footprint:
     """What a sequence will need, known before anything is allocated for it."""
 
-    bytes_per_token: int
+    growing: tuple[tuple[int, int], ...]
+    """For each layer that only grows: bytes per row, and tokens per row."""
     bounded: tuple[tuple[int, int], ...]
     """For each window or recurrent layer: bytes per token, and the most tokens it holds."""
+
+    def row_bytes(self, tokens: int) -> int:
+        """The growing layers' rows, without spare capacity."""
+        return sum(size * (tokens // stride) for size, stride in self.growing)
 
     def mark_bytes(self, tokens: int) -> int:
         return sum(size * min(tokens, most) for size, most in self.bounded)
 
     def cache_bytes(self, tokens: int) -> int:
-        rows = capacity_for(tokens + 1)
-        return self.bytes_per_token * rows + self.mark_bytes(rows)
+        grown = sum(size * capacity_for(tokens // stride + 1) for size, stride in self.growing)
+        return grown + self.mark_bytes(capacity_for(tokens + 1))
 
 
 class SequenceCache:
@@ -68,7 +73,7 @@ class SequenceCache:
     def footprint(self) -> Footprint:
         """Measured from the buffers, so the cache must have seen a token."""
         return Footprint(
-            sum(part.bytes_per_token() for part in self.growing),
+            tuple((part.bytes_per_row(), part.stride) for part in self.growing),
             tuple((part.bytes_per_token(), part.rows) for part in self.stateful),
         )
 
@@ -116,7 +121,7 @@ class SequenceCache:
         fork = SequenceCache(self._make_layers, self._ops)
         for own, copied in zip(self.growing, fork.growing, strict=True):
             if buffers := own.arrays():
-                copied.fill(*buffers, rows=mark.position)
+                copied.fill(*buffers, rows=own.rows_at(mark.position))
         fork.marks = self.marks
         fork.rewind(mark)
         # While the copy is lazy it pins our buffers, and our next write would copy them too.

@@ -2,11 +2,10 @@
 
 import json
 from pathlib import Path
-from typing import Any
-
-from mlx_lm.utils import _get_classes
+from typing import Any, Literal
 
 from ds4.errors import ModelError
+from ds4.model.classes import model_classes
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 _CONTEXT_KEYS = (
@@ -38,11 +37,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_config(folder: Path, trust_remote_code: bool) -> dict[str, Any]:
-    """The folder's config.json, if it describes a model that can be run."""
+    """The folder's config.json, if it describes a model or a draft head that can be run."""
     path = folder / "config.json"
     if not path.exists():
         raise ModelError(f"{path} is missing; copy it from where the weights came from")
     config = read_json(path)
+    if head_kind(config):
+        return config
     architecture = config.get("model_type")
     if (code := config.get("model_file")) is not None:
         if not trust_remote_code:
@@ -56,13 +57,20 @@ def read_config(folder: Path, trust_remote_code: bool) -> dict[str, Any]:
         raise ModelError(f"{path} names no model_type; use a model in Hugging Face or MLX format")
     else:
         try:
-            _get_classes(config)
+            model_classes(config)
         except (ValueError, TypeError, AttributeError) as error:
             raise ModelError(
                 f"{path} names the architecture {architecture!r}, which mlx-lm does not support; "
                 "choose another model or upgrade ds4"
             ) from error
     return config
+
+
+def head_kind(config: dict[str, Any]) -> Literal["mtp", "dflash"] | None:
+    """Which kind of draft head the config describes, if it is not a whole model's."""
+    if "dflash_config" in config:
+        return "dflash"
+    return "mtp" if config.get("model_type") == "qwen3_5_mtp" else None
 
 
 def context_length(config: dict[str, Any]) -> int | None:

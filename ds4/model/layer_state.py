@@ -9,6 +9,8 @@ import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache
 
 from ds4.kernels.ops import Ops
+from ds4.model.pooled import PooledCache
+from ds4.model.quantized import QuantizedCache
 
 GROWTH = KVCache.step
 """Caches allocate this many rows at a time."""
@@ -23,23 +25,48 @@ def capacity_for(rows: int) -> int:
 class Rows:
     """Keys and values that only grow, so any earlier position is a matter of trimming."""
 
-    def __init__(self, cache: KVCache, ops: Ops) -> None:
-        self.cache: Any = cache
+    quantized = False
+
+    def __init__(self, cache: Any, ops: Ops, stride: int = 1) -> None:
+        self.cache = cache
+        self.stride = stride
+        """Tokens for each row."""
         self._ops = ops
 
     def arrays(self) -> list[mx.array]:
         return [] if self.cache.keys is None else [self.cache.keys, self.cache.values]
 
+    def rows_at(self, position: int) -> int:
+        return position // self.stride
+
     def trim(self, position: int) -> None:
-        self.cache.offset = min(self.cache.offset, position)
+        self.cache.offset = min(self.cache.offset, self.rows_at(position))
 
-    def fill(self, keys: mx.array, values: mx.array, *, rows: int | None = None) -> None:
-        """Start from a copy of their rows, or the first `rows`, with room for at least one more."""
-        rows = keys.shape[2] if rows is None else rows
-        self.cache.state = (*self._ops.restore(keys, values, capacity_for(rows + 1), rows), rows)
+    def fill(self, *buffers: mx.array, rows: int | None = None) -> None:
+        """Start from a copy of their first `rows`, or of all, with room for at least one more."""
+        rows = buffers[0].shape[2] if rows is None else rows
+        pairs = zip(buffers[::2], buffers[1::2], strict=True)
+        self._hold([self._ops.restore(*pair, capacity_for(rows + 1), rows) for pair in pairs])
+        self.cache.offset = rows
 
-    def bytes_per_token(self) -> int:
+    def bytes_per_row(self) -> int:
         return _bytes_per_row(self.arrays())
+
+    def _hold(self, pairs: list[tuple[mx.array, mx.array]]) -> None:
+        ((self.cache.keys, self.cache.values),) = pairs
+
+
+class QuantizedRows(Rows):
+    """Its buffers are three pairs of keys and values: codes, scales and biases."""
+
+    quantized = True
+
+    def arrays(self) -> list[mx.array]:
+        pairs = zip(self.cache.keys or (), self.cache.values or (), strict=True)
+        return [buffer for pair in pairs for buffer in pair]
+
+    def _hold(self, pairs: list[tuple[mx.array, mx.array]]) -> None:
+        self.cache.keys, self.cache.values = zip(*pairs, strict=True)
 
 
 class Window:
@@ -133,6 +160,10 @@ def wrap(cache: Any, ops: Ops) -> Rows | Stateful:
     # Exact types: a subclass may keep more than its parent does.
     if type(cache) is KVCache:
         return Rows(cache, ops)
+    if type(cache) is PooledCache:
+        return Rows(cache, ops, cache.stride)
+    if type(cache) is QuantizedCache:
+        return QuantizedRows(cache.packed, ops)
     if type(cache) is RotatingKVCache and cache.keep == 0:
         return Window(cache, ops)
     if type(cache) is ArraysCache:

@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten
 from mlx_lm import utils as mlx_lm_utils
 
 from ds4.errors import ModelError
+from ds4.model.classes import loader_config, model_classes
 from ds4.model.config import read_json
 from ds4.model.folder import ModelFolder
 
@@ -39,7 +38,7 @@ def load_model(folder: ModelFolder, trust_remote_code: bool) -> LoadedModel:
     try:
         with _tidy_view(folder) as view:
             module, _ = mlx_lm_utils.load_model(
-                view, get_model_classes=_model_classes, trust_remote_code=trust_remote_code
+                view, get_model_classes=model_classes, trust_remote_code=trust_remote_code
             )
     except Exception as error:
         # Model files raise whatever a bad config value happens to cause.
@@ -60,7 +59,7 @@ def _tidy_view(folder: ModelFolder) -> Iterator[Path]:
     """The folder as mlx-lm needs it, which reads every model*.safetensors and only plain JSON."""
     with tempfile.TemporaryDirectory(prefix="ds4-") as scratch:
         view = Path(scratch)
-        (view / "config.json").write_text(json.dumps(folder.config))
+        (view / "config.json").write_text(json.dumps(loader_config(folder.config)))
         (view / "generation_config.json").write_text(json.dumps(folder.generation))
         if (modelopt := folder.path / "hf_quant_config.json").exists():
             (view / modelopt.name).write_text(json.dumps(read_json(modelopt)))
@@ -71,29 +70,6 @@ def _tidy_view(folder: ModelFolder) -> Iterator[Path]:
             if entry.suffix != ".safetensors" and not (view / entry.name).exists():
                 (view / entry.name).symlink_to(entry)
         yield view
-
-
-def _model_classes(config: dict[str, Any]) -> tuple[Any, Any]:
-    model_class, arguments_class = mlx_lm_utils._get_classes(config)
-    if config["model_type"] != "gpt2":
-        return model_class, arguments_class
-
-    def build(arguments: Any) -> Any:
-        model = model_class(arguments)
-        sanitize = model.sanitize
-        model.sanitize = lambda weights: sanitize(_bare_gpt2_weights(weights))
-        return model
-
-    return build, arguments_class
-
-
-def _bare_gpt2_weights(weights: dict[str, mx.array]) -> dict[str, mx.array]:
-    """mlx-lm knows GPT-2's names only as saved without the head, which repeats the embedding."""
-    return {
-        name.removeprefix("transformer."): array
-        for name, array in weights.items()
-        if not name.endswith(("lm_head.weight", ".attn.masked_bias"))
-    }
 
 
 def _quantization(module: nn.Module) -> str | None:

@@ -3,13 +3,12 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from mlx_lm.utils import load_model
 
 from ds4.kernels.ops import Ops
 from ds4.model.runner import Packing, Runner
 from ds4.model.span import Span
 from tests.support.architectures import ARCHITECTURES, CACHE_KINDS
-from tests.support.reference import cold_distributions
+from tests.support.reference import cold_distributions, load_model
 
 TEXTS = [[(11 * seed + 3 * i * i + i) % 200 for i in range(120)] for seed in range(3)]
 JUNK = [201, 202, 203]

@@ -9,7 +9,14 @@ from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.utils import load_model
+from mlx_lm import utils
+
+from ds4.model.classes import model_classes
+
+
+def load_model(folder: Path):
+    """mlx-lm's own, which here also knows the architectures that ds4 adds."""
+    return utils.load_model(folder, get_model_classes=model_classes)
 
 
 def cold_distributions(folder: Path, tokens: Sequence[int]) -> np.ndarray:

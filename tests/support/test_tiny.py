@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 from mlx_lm import load
 from mlx_lm.models.cache import make_prompt_cache
-from mlx_lm.utils import load_model
 
 from tests.support.architectures import ARCHITECTURES
-from tests.support.reference import cold_distributions, cold_logprobs
+from tests.support.reference import cold_distributions, cold_logprobs, load_model
 from tests.support.script import Script
 from tests.support.templates import MODEL_OPENS, PROMPT_OPENS, Template, shared_template
 

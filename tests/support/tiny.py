@@ -21,7 +21,6 @@ log-probability (`reference.py` has the right values). With `certain=True` the s
 under sampling and penalties, but only the other tokens' log-probabilities show the context.
 """
 
-import importlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +31,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import quantize_model
 from tokenizers import Tokenizer
 
+from ds4.model.classes import model_classes
 from tests.support.architectures import tiny_config
 from tests.support.script import Piece, Script, as_bytes
 from tests.support.templates import PROMPT_OPENS, Template
@@ -79,8 +79,8 @@ def build_model(
     end = {"eos_token_id": tokenizer.token_to_id(template.end)}
     config = tiny_config(architecture, tokenizer.get_vocab_size()) | end | (config or {})
 
-    source = importlib.import_module(f"mlx_lm.models.{architecture}")
-    module = source.Model(source.ModelArgs.from_dict(config))
+    model_class, arguments_class = model_classes(config)
+    module = model_class(arguments_class.from_dict(config))
     rng = np.random.default_rng(seed)
     shapes = {name: array.shape for name, array in tree_flatten(module.parameters())}
     weights = layer_weights(shapes, config, rng)
@@ -91,7 +91,7 @@ def build_model(
         write_script(weights, config, successors, certain, rng)
     else:
         write_random_head(weights, config, list(tokenizer.get_added_tokens_decoder()), rng)
-    module.load_weights([(name, mx.array(w, getattr(mx, dtype))) for name, w in weights.items()])
+    module.load_weights([(name, _array(values, dtype)) for name, values in weights.items()])
     if bits:
         module, config = quantize_model(module, config, group_size, bits)
 
@@ -103,6 +103,10 @@ def build_model(
     _write_json(folder / "generation_config.json", defaults | (generation or {}))
     _save_tokenizer(folder, tokenizer, template)
     return TinyModel(folder, script, config, tokenizer)
+
+
+def _array(values: np.ndarray, dtype: str) -> mx.array:
+    return mx.array(values, mx.int32 if values.dtype.kind == "i" else getattr(mx, dtype))
 
 
 def _save_tokenizer(folder: Path, tokenizer: Tokenizer, template: Template) -> None:

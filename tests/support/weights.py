@@ -10,7 +10,7 @@ import re
 import numpy as np
 
 _EMBEDDINGS = ("embed_tokens.weight", "embeddings.weight")
-_WRITERS = ("o_proj", "out_proj", "down_proj", "per_layer_projection")
+_WRITERS = ("o_proj", "out_proj", "wo_b", "down_proj", "per_layer_projection")
 _CODE_SIZE = 2.0
 _WRITE_SIZE = 1.5
 # Sharp attention in the later layers amplifies what the first one gathers from far back.
@@ -72,6 +72,9 @@ def _parameter(name, shape, config, rng):
     if kind == "A_log":
         # Slow decay, so that a recurrent state remembers hundreds of tokens.
         return np.log(np.geomspace(0.001, 0.03, shape[0]))
+    if kind == "tid2eid":
+        experts = np.tile(np.arange(config["n_routed_experts"]), (shape[0], 1))
+        return rng.permuted(experts, axis=1)[:, : shape[1]]
     if kind == "layer_scalar":
         return np.full(shape, 0.9)
     if "norm" in owner and kind == "weight":
@@ -85,7 +88,7 @@ def _parameter(name, shape, config, rng):
         rows[: config["hidden_size"] // 2] = 0
         # Qwen3.5 gates its attention's output, which halves it.
         attention = 2 if config["model_type"] == "qwen3_5" else 1
-        values *= _write_size(config) * (attention if owner == "o_proj" else 0.6)
+        values *= _write_size(config) * (attention if owner in ("o_proj", "wo_b") else 0.6)
     elif owner in ("q_proj", "q_b_proj"):
         values *= _sharpness(name)
     elif owner == "k_proj":
@@ -111,7 +114,10 @@ def _norm(name, owner, shape, config, rng):
     elif owner == "q_norm":
         # Gemma 4 does not scale its attention scores.
         scale *= _sharpness(name) / (np.sqrt(shape[0]) if architecture == "gemma4_text" else 1)
-    elif owner == "input_layernorm" or re.search(r"layers\.\d+\.norm\.", name):
+    elif ".compressor." in name:
+        # Compressed rows then hold their own against the window.
+        scale *= 2
+    elif owner in ("input_layernorm", "attn_norm") or re.search(r"layers\.\d+\.norm\.", name):
         # Mixers read mostly the context half, since many tokens share one code.
         scale *= np.repeat([0.2, 2.4], shape[0] // 2)
     return scale - 1 if architecture == "gemma3_text" else scale

@@ -1,0 +1,1 @@
+"""DeepSeek V4, which mlx-lm lacks."""

@@ -1,0 +1,75 @@
+"""Keys and values held in 8 or 4 bits, and attention over them."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models.cache import CacheList, KVCache, QuantizedKVCache, make_prompt_cache
+
+from ds4.errors import ModelError
+
+log = logging.getLogger(__name__)
+
+GROUP = 32
+"""Values that share a scale and a bias."""
+
+Packed = Sequence[mx.array]
+"""Codes, scales and biases."""
+
+
+class QuantizedCache:
+    """To a model it is a KVCache that rounds, so attention of any kind can read it.
+
+    The floats that it hands out are lazy. Routed attention reads `packed` and never makes them.
+    """
+
+    def __init__(self, bits: int) -> None:
+        # Held, not inherited: a cache with `bits` makes models expect codes.
+        self.packed: Any = QuantizedKVCache(GROUP, bits)
+        self.make_mask = self.packed.make_mask
+
+    @property
+    def offset(self) -> int:
+        return int(self.packed.offset)
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+        packed_keys, packed_values = self.append(keys, values)
+        return self.unpack(packed_keys), self.unpack(packed_values)
+
+    def append(self, keys: mx.array, values: mx.array) -> tuple[Packed, Packed]:
+        """Returns all live rows."""
+        for size in (keys.shape[-1], values.shape[-1]):
+            if size == 0 or size % GROUP:
+                raise ValueError(f"it has heads of size {size}, and needs a multiple of {GROUP}")
+        packed_keys, packed_values = self.packed.update_and_fetch(keys, values)
+        return packed_keys, packed_values
+
+    def unpack(self, rows: Packed) -> mx.array:
+        codes, scales, biases = rows
+        return mx.dequantize(codes, scales, biases, GROUP, self.packed.bits)
+
+
+def quantize_caches(model: Any, bits: int, name: str) -> None:
+    """From now on the model makes its growing caches quantized. Windows and state stay as is."""
+    stock = getattr(model, "make_cache", None) or (lambda: [KVCache() for _ in model.layers])
+    if not any(map(_grows, stock())):
+        log.warning("--kv-bits changes nothing for %s, which caches no row for each token", name)
+        return
+    model.make_cache = lambda: [_quantized(cache, bits) for cache in stock()]
+    try:
+        # Building the graph shows every misfit, so nothing is evaluated.
+        model(mx.array([[0, 0]]), cache=make_prompt_cache(model))
+    except Exception as error:
+        cause = str(error) if isinstance(error, ValueError) else "it reads its cache directly"
+        raise ModelError(f"--kv-bits cannot be used with {name}: {cause}; leave it out") from error
+
+
+def _grows(cache: Any) -> bool:
+    return any(map(_grows, cache.caches)) if type(cache) is CacheList else type(cache) is KVCache
+
+
+def _quantized(cache: Any, bits: int) -> Any:
+    if type(cache) is CacheList:
+        return CacheList(*(_quantized(part, bits) for part in cache.caches))
+    return QuantizedCache(bits) if type(cache) is KVCache else cache
