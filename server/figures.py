@@ -9,7 +9,7 @@ _LOWEST_LOGPROB = -9999.0
 
 def timings(finished: Finished) -> Json:
     """Under llama-server's names."""
-    usage, times = finished.usage, finished.timings
+    usage, times, drafts = finished.usage, finished.timings, finished.drafts
     computed = usage.prompt_tokens - usage.cached_tokens
     # The first token comes out of prefill, so the decode time covers one fewer.
     decoded = usage.completion_tokens - 1
@@ -19,6 +19,12 @@ def timings(finished: Finished) -> Json:
         **_speed("prompt", computed, times.prefill_seconds),
         "predicted_n": usage.completion_tokens,
         **_speed("predicted", decoded, times.decode_seconds),
+        "draft_n": drafts.drafted,
+        "draft_n_accepted": drafts.accepted,
+        "draft_n_pooled": drafts.pooled,
+        "draft_n_pooled_accepted": drafts.pooled_accepted,
+        "decode_rounds": drafts.rounds,
+        "mean_acceptance_length": 1 + drafts.accepted / drafts.rounds if drafts.rounds else 0.0,
     }
 
 

@@ -157,6 +157,6 @@ class MessagesBody(SamplingFields):
 
 
 def thinking_if_asked(raw: Json) -> Thinking:
-    """Thinking would use up the small limits of side calls, and an effort alone does not ask."""
-    asked = read_thinking({key: value for key, value in raw.items() if key != "output_config"})
-    return read_thinking(raw) if asked.enabled else Thinking(enabled=False)
+    """Unasked thinking would use up the small limits of clients' side calls."""
+    thinking = read_thinking(raw)
+    return thinking if thinking.enabled else Thinking(enabled=False)

@@ -1,0 +1,185 @@
+"""Clients that wait, leave or are let down."""
+
+import json
+import socket
+import threading
+from contextlib import contextmanager
+
+import httpx2
+import openai
+import pytest
+
+from ds4.service.events import Output, Progress
+from tests.server.deployment import BODIES, HELLO, deploy, parse_frames, wait_until
+from tests.support.script import Script
+
+CHAT, COMPLETIONS, RESPONSES, MESSAGES, OLLAMA_CHAT, GENERATE = BODIES
+CHUNK = 16
+LIMITS = {"max_tokens": 3, "max_output_tokens": 3, "options": {"num_predict": 3}}
+
+
+@pytest.fixture(scope="module")
+def endless(tiny_model):
+    model = tiny_model(script=Script(endless=True))
+    with deploy(model, keep_alive=0.02, prefill_chunk=CHUNK) as deployment:
+        yield deployment
+
+
+@contextmanager
+def held(deployment, kind=object, after=0, then=None):
+    """Stops the engine thread at an event until the block ends. Then that event raises `then`."""
+    service, reached, released = deployment.service, threading.Event(), threading.Event()
+    submit, seen = service.submit, []
+
+    def submit_held(request, emit):
+        def emit_held(event):
+            emit(event)
+            if isinstance(event, kind) and not reached.is_set():
+                seen.append(event)
+                if len(seen) > after:
+                    reached.set()
+                    released.wait()
+                    if then:
+                        raise then
+
+        return submit(request, emit_held)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(service, "submit", submit_held)
+        try:
+            yield reached, released
+        finally:
+            released.set()
+
+
+@contextmanager
+def raw_request(deployment, path, body, *, missing=0):
+    data = json.dumps(body).encode()
+    head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data) + missing}\r\n\r\n"
+    url = httpx2.URL(deployment.url)
+    with socket.create_connection((url.host, url.port)) as connection:
+        connection.sendall(head.encode() + data)
+        yield
+
+
+def leave_at(deployment, kind, body):
+    """Disconnects while the engine is held. Returns the tokens forwarded after that."""
+    deployment.service.wait_until_idle()
+    key = "ds4_replies_total:disconnected"
+    before = deployment.metrics().get(key, 0)
+    with held(deployment, kind, after=3) as (reached, _):
+        with raw_request(deployment, COMPLETIONS, body):
+            reached.wait()
+        wait_until(lambda: deployment.metrics().get(key, 0) > before)
+        forwarded = deployment.service.status().forwarded_tokens
+    deployment.service.wait_until_idle()
+    return deployment.service.status().forwarded_tokens - forwarded
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_leaving_in_prefill_stops_it_and_keeps_the_progress(endless, stream):
+    prompt = str(stream) * 100
+    # The status still lacks the step that is held. One more may be in flight on a GPU.
+    assert leave_at(endless, Progress, {"prompt": prompt, "stream": stream}) <= 2 * CHUNK
+    cached = endless.post(COMPLETIONS, prompt=prompt, max_tokens=1)["timings"]["cache_n"]
+    assert 4 <= cached <= 5 * CHUNK
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_leaving_in_decode_stops_it(endless, stream):
+    assert leave_at(endless, Output, {"prompt": "Hello", "stream": stream}) <= 2
+
+
+def test_leaving_in_the_upload_is_no_error(endless, caplog):
+    with raw_request(endless, CHAT, BODIES[CHAT], missing=10):
+        endless.post(CHAT, **LIMITS)
+    endless.post(CHAT, **LIMITS)
+    assert [record for record in caplog.records if record.levelname == "ERROR"] == []
+
+
+def test_a_refused_prompt_cancels_those_before_it(endless):
+    assert endless.send(COMPLETIONS, prompt=["Hello", ""]).status_code == 400
+    endless.service.wait_until_idle()
+    assert endless.service.status().running == 0
+
+
+@pytest.mark.parametrize(
+    ("path", "sign", "ending"),
+    [
+        (CHAT, ": keep-alive", "data: [DONE]"),
+        (COMPLETIONS, ": keep-alive", "data: [DONE]"),
+        (RESPONSES, "event: response.in_progress", "event: response.incomplete"),
+        (MESSAGES, "event: ping", "event: message_stop"),
+        (OLLAMA_CHAT, '"content":""},"done":false', '"done":true'),
+        (GENERATE, '"response":"","done":false', '"done":true'),
+    ],
+)
+def test_a_waiting_stream_gets_headers_and_keep_alives(endless, path, sign, ending):
+    body = BODIES[path] | LIMITS | {"stream": True}
+    with held(endless) as (_, released), endless.http.stream("POST", path, json=body) as response:
+        lines = response.iter_lines()
+        for _ in range(3):
+            next(line for line in lines if sign in line)
+        released.set()
+        assert any(ending in line for line in list(lines))
+
+
+def test_a_waiting_whole_reply_is_led_by_newlines(endless):
+    body = BODIES[CHAT] | LIMITS
+    with held(endless) as (_, released), endless.http.stream("POST", CHAT, json=body) as response:
+        chunks = response.iter_bytes()
+        lead = next(chunks) + next(chunks)
+        released.set()
+        assert lead.isspace()
+        assert json.loads(lead + b"".join(chunks))["usage"]["completion_tokens"] == 3
+
+
+def test_a_failure_after_those_newlines_breaks_the_connection(endless):
+    with (
+        held(endless, then=OSError("boom")) as (_, released),
+        endless.http.stream("POST", CHAT, json=BODIES[CHAT]) as response,
+    ):
+        released.set()
+        with pytest.raises(httpx2.RemoteProtocolError):
+            response.read()
+
+
+@pytest.mark.parametrize(
+    ("path", "message_of"),
+    [
+        (CHAT, lambda frame: frame["error"]["message"]),
+        (RESPONSES, lambda frame: frame["response"]["error"]["message"]),
+        (MESSAGES, lambda frame: frame["type"] == "error" and frame["error"]["message"]),
+        (OLLAMA_CHAT, lambda frame: frame["error"]),
+    ],
+)
+def test_a_failure_ends_its_stream_and_the_next_is_served(endless, path, message_of):
+    with held(endless, Output, after=1, then=OSError("boom")) as (_, released):
+        released.set()
+        assert "boom" in message_of(endless.frames(path)[-1])
+    assert endless.send(path, **LIMITS).status_code == 200
+
+
+def test_the_sdk_raises_on_a_failure(talker):
+    for stream, error in [(False, openai.InternalServerError), (True, openai.APIError)]:
+        with held(talker, Output, then=OSError("boom")) as (_, released):
+            released.set()
+            with pytest.raises(error, match="boom"):
+                list(talker.openai.chat.completions.create(model="", messages=HELLO, stream=stream))
+
+
+def test_concurrent_streams_do_not_mix(endless):
+    def text(index):
+        return "".join(chunk["choices"][0]["text"] for chunk in parse_frames(replies[index].text))
+
+    def ask(index):
+        replies[index] = endless.send(COMPLETIONS, stream=True, max_tokens=10 + index)
+
+    replies = {}
+    threads = [threading.Thread(target=ask, args=(index,)) for index in range(8)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    pieces = Script().answer * 5
+    assert [text(i) for i in range(8)] == ["".join(pieces[: 10 + i]) for i in range(8)]
