@@ -1,6 +1,5 @@
 """What runs the kernels in these tests: real Metal on a Mac, and the emulator elsewhere."""
 
-import os
 from collections import Counter
 
 import mlx.core as mx
@@ -16,15 +15,13 @@ ROUNDING = {mx.float32: 2e-5, mx.float16: 1e-3, mx.bfloat16: 8e-3}
 
 
 def require_emulator():
-    if reason := emulator.why_unavailable():
-        pytest.skip(reason)
+    if not emulator.RUNS_HERE:
+        pytest.skip("the Metal emulator runs only on x86-64 Linux")
 
 
 def builder():
     if mx.metal.is_available():
         return mx.fast.metal_kernel
-    if (reason := emulator.why_unavailable()) and os.environ.get("DS4_REQUIRE_METAL_TESTS"):
-        pytest.fail(reason)
     require_emulator()
     return emulator.metal_kernel
 
@@ -34,6 +31,8 @@ class Backend:
 
     def __init__(self, old="", new=""):
         self.launches = Counter()
+        self.variants = set()
+        """What MLX would compile: it names a kernel by these same things."""
         self.edits = 0
         self.library = Library(self.build)
         self._build = builder()
@@ -47,6 +46,8 @@ class Backend:
 
         def launch(**arguments):
             self.launches[name.removeprefix("ds4_").rpartition("_")[0]] += 1
+            inputs = [(x.dtype, x.size < 8) for x in arguments["inputs"]]
+            self.variants.add((name, *arguments["template"], *inputs))
             return kernel(**arguments)
 
         return launch

@@ -1,6 +1,8 @@
 import pytest
 
-from tests.metal.backend import Unchecked
+from ds4.kernels import selection
+from ds4.kernels.metal import check
+from tests.metal.backend import Backend, Unchecked
 
 
 @pytest.fixture
@@ -13,3 +15,17 @@ def cache_folder(tmp_path, monkeypatch):
     """An empty place for verdicts."""
     monkeypatch.setenv("DS4_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def as_on_a_mac(monkeypatch, cache_folder):
+    """Makes start-up choose Metal, and find each right kernel twice as fast as its twin."""
+
+    def pretend(*edit):
+        backend = Backend(*edit)
+        monkeypatch.setattr(selection, "_has_metal", lambda: True)
+        monkeypatch.setattr(selection, "Library", lambda build: backend.library)
+        monkeypatch.setattr(check, "_ratio", lambda *_: 2.0)
+        return backend
+
+    return pretend

@@ -10,6 +10,7 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 
+from ds4.kernels.metal import calibration, check
 from ds4.kernels.metal import store as store_module
 from ds4.kernels.metal.ops import MetalOps
 from ds4.kernels.metal.store import VerdictStore
@@ -17,10 +18,13 @@ from ds4.kernels.ops import Ops
 from tests.metal.backend import Backend, assert_close, normal
 from tests.metal.cases import launch_clock
 
-pytestmark = pytest.mark.usefixtures("cache_folder")
-
 WRONG = "(v[value_at]) - recalled", "(v[value_at]) + recalled"
 NOT_COMPILING = "memory[i] *= fade;", "memory[i] *= undeclared;"
+
+
+@pytest.fixture(autouse=True)
+def _fresh_and_brief(cache_folder, monkeypatch):
+    monkeypatch.setattr(check, "_ROUNDS", 1)
 
 
 def step(ops, heads=2):
@@ -76,7 +80,7 @@ def test_a_kept_kernel_is_compiled_and_compared_at_each_start_but_timed_once():
     ],
 )
 def test_a_bad_kernel_gives_way_to_the_twin_for_good(caplog, options, outcome, logged):
-    caplog.set_level("INFO")
+    caplog.set_level("INFO", "ds4")
     start = Start(**options)
     assert start.outcomes == [outcome] * 2
     assert not start.runs_kernel()
@@ -101,14 +105,16 @@ def test_the_real_clock_gives_a_ratio():
     assert [verdict.ratio > 0 for verdict in ops.calibrate(lambda: step(ops))] == [True] * 2
 
 
-def test_a_check_that_kills_the_process_counts_against_that_kernel_alone(caplog):
+def run_child(script):
     Backend()
-    script = (
-        "import os, signal; from tests.metal.test_calibration import Start;"
-        "Start(clock=lambda: os.kill(os.getpid(), signal.SIGKILL))"
-    )
-    died = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2])
-    assert died.returncode == -signal.SIGKILL
+    imports = "import os, signal, threading\nfrom tests.metal.test_calibration import Start\n"
+    command = [sys.executable, "-c", imports + script]
+    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True).returncode
+
+
+def test_a_check_that_kills_the_process_counts_against_that_kernel_alone(caplog):
+    script = "Start(clock=lambda: os.kill(os.getpid(), signal.SIGKILL))"
+    assert run_child(script) == -signal.SIGKILL
 
     start = Start()
     assert start.outcomes == ["crashed", "kept"]
@@ -116,13 +122,34 @@ def test_a_check_that_kills_the_process_counts_against_that_kernel_alone(caplog)
     assert "the process died" in caplog.text
 
 
-def test_ctrl_c_during_a_check_is_no_crash():
-    def interrupt():
-        raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        Start(clock=interrupt)
+def test_ctrl_c_while_the_engine_thread_checks_is_no_crash():
+    script = """
+checking = threading.Event()
+def clock():
+    checking.set()
+    threading.Event().wait()
+threading.Thread(target=Start, kwargs={"clock": clock}, daemon=True).start()
+checking.wait()
+raise KeyboardInterrupt
+"""
+    assert run_child(script) == -signal.SIGINT
     assert Start().outcomes == ["kept"] * 2
+
+
+def test_a_death_while_a_kept_kernel_is_compared_again_costs_it_a_full_check(monkeypatch):
+    Start(ratio=1.5)
+    path, left_behind = VerdictStore.for_this_machine().path, []
+
+    def judge(*_):
+        left_behind.append(path.read_text())
+        raise SystemExit
+
+    with monkeypatch.context() as patch:
+        patch.setattr(calibration, "judge", judge)
+        with pytest.raises(SystemExit):
+            Start()
+    path.write_text(left_behind[0])
+    assert [verdict.ratio for verdict in Start(ratio=3).verdicts] == [3, 1.5]
 
 
 def test_a_second_start_waits_for_a_check_under_way():

@@ -62,7 +62,7 @@ def shipped_text():
     """The Metal that MLX and mlx-lm ship, and that Apple's compiler is known to accept."""
     headers = Path(mx.__file__).parent / "include/mlx/backend/metal/kernels"
     files = [*headers.rglob("*.h"), *Path(mlx_lm.__file__).parent.glob("kernels/*.py")]
-    return "\n".join(file.read_text() for file in files)
+    return "\n".join(file.read_text("utf-8") for file in files)
 
 
 SOURCES = sorted(FOLDER.glob("*.metal"))

@@ -8,7 +8,7 @@ It says nothing of speed, or of whether Apple's compiler accepts the text. It ha
 matrices or packed vectors, and serves one Python thread at a time.
 """
 
-from tests.metal.emulator.compiler import KernelError, why_unavailable
+from tests.metal.emulator.compiler import RUNS_HERE, KernelError
 from tests.metal.emulator.kernel import Kernel as metal_kernel  # noqa: N813
 
-__all__ = ["KernelError", "metal_kernel", "why_unavailable"]
+__all__ = ["RUNS_HERE", "KernelError", "metal_kernel"]

@@ -12,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+RUNS_HERE = (sys.platform, platform.machine()) == ("linux", "x86_64")
 HERE = Path(__file__).parent
 CACHE = HERE.parents[2] / ".pytest_cache" / "metal_emulator"
 
@@ -49,14 +50,6 @@ _BYTES = {"i8": 1, "i16": 2, "half": 2, "bfloat": 2, "i32": 4, "float": 4, "i64"
 
 class KernelError(RuntimeError):
     """The kernel did not compile, or did something that is undefined on a GPU."""
-
-
-def why_unavailable():
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        return "the Metal emulator runs only on x86-64 Linux"
-    if importlib.util.find_spec("ziglang") is None:
-        return "the Metal emulator needs the dev dependency ziglang"
-    return None
 
 
 @functools.cache
