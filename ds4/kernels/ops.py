@@ -6,6 +6,7 @@ cover back to `super()`.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import mlx.core as mx
 from mlx_lm.models.gated_delta import gated_delta_kernel, gated_delta_ops
@@ -90,6 +91,20 @@ class Ops:
             outputs.append(output.swapaxes(0, 2) if packed else output)
             start += segment.rows
         return mx.concatenate(outputs) if len(outputs) > 1 else outputs[0]
+
+    def write_rows(
+        self,
+        rows: mx.array,
+        buffers: Sequence[mx.array],
+        starts: Sequence[int],
+        counts: Sequence[int],
+    ) -> None:
+        """Deal out `rows`, laid out as queries are, by assigning into each cache buffer."""
+        packed = rows.shape[0] > 1
+        parts = mx.split(rows, list(accumulate(counts[:-1]))) if len(buffers) > 1 else [rows]
+        for buffer, start, count, part in zip(buffers, starts, counts, parts, strict=True):
+            own = part.swapaxes(0, 2) if packed and count > 1 else part
+            buffer[..., start : start + count, :] = own
 
     def gated_delta(
         self,

@@ -1,6 +1,5 @@
 """The ops under test: the plain twins, and the CPU kernels for each instruction set."""
 
-import sys
 from functools import cache
 
 import mlx.core as mx
@@ -10,7 +9,7 @@ from ds4.kernels.cpu.machine import AVX2, AVX512, instruction_sets
 from ds4.kernels.cpu.ops import CpuOps
 from ds4.kernels.ops import Ops
 
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the CPU kernels are for Linux")
+needs_avx2 = pytest.mark.skipif(not instruction_sets(), reason="needs Linux with AVX2")
 
 each_cpu = pytest.mark.parametrize("backend", ["avx2", "avx512"])
 each_backend = pytest.mark.parametrize("backend", ["plain", "avx2", "avx512"])

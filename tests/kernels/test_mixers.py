@@ -1,3 +1,5 @@
+import copy
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -73,6 +75,39 @@ def test_segments_that_do_not_fit_are_refused(backend):
     for rows, length in [(2, 9), (2, 1), (1, 5)]:
         with pytest.raises(ValueError, match="segment"):
             ops_for(backend).attend(queries, [Segment(rows, good.keys, good.values, length)], 1.0)
+
+
+@each_backend
+@pytest.mark.parametrize("packed", [False, True])
+def test_write_rows_changes_the_given_arrays_and_no_copy_of_them(backend, packed):
+    make = Maker(mx.bfloat16)
+    starts, counts = ([4, 0, 7], [1, 3, 2]) if packed else ([2], [6])
+    rows = make.noise(1, 2, 6, 5)
+    buffers = [make.noise(1, 2, 9, 5) for _ in starts]
+    snapshot, before = copy.copy(buffers[0]), exact(buffers[0])
+    expected = [exact(buffer) for buffer in buffers]
+    parts = np.split(exact(rows), np.cumsum(counts)[:-1], axis=2)
+    for buffer, start, part in zip(expected, starts, parts, strict=True):
+        buffer[:, :, start : start + part.shape[2]] = part
+    ops_for(backend).write_rows(rows.swapaxes(0, 2) if packed else rows, buffers, starts, counts)
+    assert np.array_equal([exact(buffer) for buffer in buffers], expected)
+    assert np.array_equal(exact(snapshot), before)
+
+
+@each_cpu
+def test_write_rows_does_not_copy_a_buffer_that_is_not_shared(backend):
+    buffers = [mx.zeros((1, 2, 1000, 16)) for _ in range(3)]
+
+    def addresses():
+        mx.eval(buffers)
+        mx.synchronize()
+        return [np.asarray(buffer).ctypes.data for buffer in buffers]
+
+    before = addresses()
+    ops_for(backend).write_rows(mx.ones((4, 2, 1, 16)), buffers, [0, 5, 999], [1, 2, 1])
+    assert addresses() == before
+    with pytest.raises(ValueError, match="do not fit"):
+        ops_for(backend).write_rows(mx.ones((1, 2, 2, 16)), buffers[:1], [999], [2])
 
 
 @each_backend

@@ -65,7 +65,8 @@ def library_path(isa: InstructionSet) -> Path:
 
 def _import(library: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location("ds4_cpu_kernels", library)
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
+    assert spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

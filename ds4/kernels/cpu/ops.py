@@ -54,6 +54,15 @@ class CpuOps(Ops):
         output: mx.array = self._kernels.attend(self._threads, queries, segments, scale, sinks)
         return output
 
+    def write_rows(
+        self,
+        rows: mx.array,
+        buffers: Sequence[mx.array],
+        starts: Sequence[int],
+        counts: Sequence[int],
+    ) -> None:
+        self._kernels.write_rows(rows, buffers, starts, counts)
+
     def gated_delta(
         self,
         q: mx.array,

@@ -2,6 +2,9 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+#include <numeric>
+
 #include "../kernels/attention.h"
 #include "../kernels/gated_delta.h"
 #include "primitive.h"
@@ -70,6 +73,35 @@ mx::array launch_attend(const Threads& threads, const mx::array& queries, nb::se
   return launch(std::move(kernel), std::move(inputs), shape, dtype);
 }
 
+void launch_write_rows(const mx::array& rows, std::vector<mx::array*> buffers,
+                       std::vector<int> starts, std::vector<int> counts) {
+  type_of(rows);
+  require(rows.ndim() == 4 && (rows.shape(0) == 1 || rows.shape(2) == 1),
+          "rows must be one sequence, or packed");
+  require(!buffers.empty() && starts.size() == buffers.size() && counts.size() == buffers.size() &&
+              std::reduce(counts.begin(), counts.end()) == rows.shape(0) * rows.shape(2),
+          "the buffers must take all the rows");
+  std::vector<mx::array> inputs;
+  for (size_t i = 0; i < buffers.size(); i++) {
+    require(buffers[i] && buffers[i]->ndim() == 4, "a cache buffer has four axes");
+    const mx::array& buffer = inputs.emplace_back(*buffers[i]);
+    type_of(buffer);
+    require(buffer.shape() == mx::Shape{1, rows.shape(1), buffer.shape(2), rows.shape(3)} &&
+                starts[i] >= 0 && counts[i] >= 0 && counts[i] <= buffer.shape(2) - starts[i],
+            "rows do not fit their cache buffer");
+  }
+  inputs.push_back(rows);
+  auto kernel = [starts, counts](Tensors in, Tensors out) {
+    Tensor all = as_one_sequence(in.back());
+    for (size_t i = 0, first = 0; i < out.size(); first += counts[i++]) {
+      if (in[i].data != out[i].data) copy_rows(in[i], 0, out[i], 0, in[i].shape[2]);
+      copy_rows(all, first, out[i], starts[i], counts[i]);
+    }
+  };
+  std::vector<mx::array> outputs = launch_update(std::move(kernel), std::move(inputs));
+  for (size_t i = 0; i < buffers.size(); i++) buffers[i]->overwrite_descriptor(outputs[i]);
+}
+
 // `inputs` are q, k, v, decay, beta and state. Returns the outputs, then the states.
 std::vector<mx::array> launch_gated_delta(const Threads& threads, std::vector<mx::array> inputs,
                                           std::vector<int> stops) {
@@ -121,6 +153,7 @@ Threads start_threads(int count) {
 void bind_all(nb::module_& module) {
   module.def("start_threads", start_threads);
   module.def("attend", launch_attend, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  module.def("write_rows", launch_write_rows);
   module.def("gated_delta", launch_gated_delta);
   module.def("sample", launch_sample);
   bind_layers(module);

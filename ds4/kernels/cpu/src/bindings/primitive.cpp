@@ -1,5 +1,7 @@
 #include "primitive.h"
 
+#include <algorithm>
+
 #include "mlx/backend/cpu/encoder.h"
 #include "mlx/primitives.h"
 
@@ -27,12 +29,8 @@ class Launch : public mx::Primitive {
   const char* name() const override { return "Ds4Kernel"; }
 
   void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
-    size_t bytes = 0;
-    for (auto& output : outputs) {
-      output.set_data(mx::allocator::malloc(output.nbytes()));
-      bytes += output.nbytes();
-    }
-    if (bytes == 0) return;
+    allocate(inputs, outputs);
+    if (std::ranges::all_of(outputs, [](auto& output) { return output.size() == 0; })) return;
     std::vector<Tensor> views;
     views.reserve(inputs.size() + outputs.size());
     for (auto& input : inputs) views.push_back(view(input));
@@ -47,8 +45,42 @@ class Launch : public mx::Primitive {
     throw std::logic_error("A CPU kernel was scheduled on the GPU.");
   }
 
+ protected:
+  virtual void allocate(const std::vector<mx::array>&, std::vector<mx::array>& outputs) {
+    for (auto& output : outputs) output.set_data(mx::allocator::malloc(output.nbytes()));
+  }
+
  private:
   Kernel kernel_;
+};
+
+class Update : public Launch {
+ public:
+  using Launch::Launch;
+
+ protected:
+  void allocate(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
+    // Each output has its own list of the inputs, which makes them look shared. MLX drops those
+    // lists after this call anyway, unless it throws.
+    auto set_other_lists = [&](const std::vector<mx::array>& list) {
+      for (auto& output : outputs) {
+        if (&output.inputs() != &inputs) output.inputs() = list;
+      }
+    };
+    set_other_lists({});
+    try {
+      for (size_t i = 0; i < outputs.size(); i++) {
+        if (inputs[i].is_donatable() && inputs[i].flags().row_contiguous) {
+          outputs[i].copy_shared_buffer(inputs[i]);
+        } else {
+          outputs[i].set_data(mx::allocator::malloc(outputs[i].nbytes()));
+        }
+      }
+    } catch (...) {
+      set_other_lists(inputs);
+      throw;
+    }
+  }
 };
 
 void require_four_axes(const std::vector<mx::array>& inputs) {
@@ -68,6 +100,18 @@ mx::array launch(Kernel kernel, std::vector<mx::array> inputs, mx::Shape shape, 
   require_four_axes(inputs);
   auto primitive = std::make_shared<Launch>(std::move(kernel));
   return mx::array(std::move(shape), dtype, std::move(primitive), std::move(inputs));
+}
+
+std::vector<mx::array> launch_update(Kernel kernel, std::vector<mx::array> inputs) {
+  require_four_axes(inputs);
+  std::vector<mx::Shape> shapes;
+  std::vector<mx::Dtype> dtypes;
+  for (auto& input : std::span(inputs).first(inputs.size() - 1)) {
+    shapes.push_back(input.shape());
+    dtypes.push_back(input.dtype());
+  }
+  auto primitive = std::make_shared<Update>(std::move(kernel));
+  return mx::array::make_arrays(std::move(shapes), dtypes, primitive, inputs);
 }
 
 void require(bool condition, const char* message) {

@@ -25,6 +25,10 @@ std::vector<mx::array> launch(Kernel kernel, std::vector<mx::array> inputs,
                               std::vector<mx::Shape> shapes, const std::vector<mx::Dtype>& dtypes);
 mx::array launch(Kernel kernel, std::vector<mx::array> inputs, mx::Shape shape, mx::Dtype dtype);
 
+// One output for each input but the last, of its shape and type. Where nothing else needs an
+// input, its output is the same memory; otherwise the kernel must copy.
+std::vector<mx::array> launch_update(Kernel kernel, std::vector<mx::array> inputs);
+
 // Raises ValueError in Python. Kernels trust their shapes, so every call is checked first.
 void require(bool condition, const char* message);
 

@@ -124,8 +124,8 @@ void attend_page(const Task& task, const float* queries, int page, float* partia
   Column* panel = memory.panel.get<Column>(columns_for(row_bytes));
   float* scores = memory.scores.get(task.queries() * kPage);
   for (int i = 0; i < count; i += kPanel) {
-    transpose(keys.first + i * keys.stride, keys.stride, row_bytes, count - i, panel);
-    Lookahead ahead{values.first + i * values.stride, values.first + count * values.stride};
+    Lookahead ahead{values.first + i * values.stride};
+    ahead = transpose(keys.first + i * keys.stride, keys.stride, row_bytes, count - i, panel, ahead);
     multiply_floats(panel, keys.type, size, queries, size, task.queries(), scores + i, kPage,
                     ahead);
   }

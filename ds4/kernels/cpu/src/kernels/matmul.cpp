@@ -7,6 +7,8 @@
 namespace ds4 {
 namespace {
 
+constexpr int kRowsAhead = 2 * kPanel;
+
 struct QuantizedPanel {
   const Column* codes;
   const Column* scales;  // float32, a column for each group
@@ -29,7 +31,7 @@ void multiply_tile(const QuantizedPanel& panel, const Inputs& inputs, int first,
   for (int g = 0; g < groups; g++) {
     Ints sums[kChains][Rows][2] = {};
     for (const int16_t* end = x + inputs.group; x < end; x += 2 * kPairs, column++) {
-      ahead.fetch_column();
+      ahead.fetch(sizeof(Column) / 2);
       DS4_UNROLL for (int pair = 0; pair < kPairs; pair++) {
         Words left = column->half[0] >> Bits * pair & kMask;
         Words right = column->half[1] >> Bits * pair & kMask;
@@ -59,8 +61,7 @@ template <int Bits>
 void multiply_integers(const QuantizedPanel& panel, const Inputs& inputs, float* out,
                        Lookahead ahead) {
   in_tiles<kTile>(inputs.rows, [&](int first, auto tile) {
-    multiply_tile<Bits, tile>(panel, inputs, first, out + first * kPanel,
-                              first ? Lookahead() : ahead);
+    multiply_tile<Bits, tile>(panel, inputs, first, out + first * kPanel, ahead);
   });
 }
 
@@ -70,8 +71,8 @@ const Column* group_columns(const Matrix& matrix, const char* all, int first, Sc
   Column* floats = memory.get<Column>(groups + columns_for(row_bytes));
   Column* words = floats + groups;
   const char* own = all + size_t(first) * row_bytes;
-  transpose(own, row_bytes, row_bytes, matrix.outputs - first, words);
-  for (int i = 0; i < kPanel * row_bytes; i += 64) __builtin_prefetch(own + kPanel * row_bytes + i);
+  transpose(own, row_bytes, row_bytes, matrix.outputs - first, words, {own});
+  Lookahead{own + kRowsAhead * row_bytes}.fetch(kPanel * row_bytes);
   with_type(matrix.type, [&](auto constant) {
     constexpr Type T = constant;
     constexpr int kPerWord = 4 / size_of(T);
@@ -109,8 +110,8 @@ void multiply_panel(const Matrix& matrix, const Inputs& inputs, int first, float
   const char* own = matrix.weight + first * row_bytes;
   int rows_left = matrix.outputs - first;
   Column* words = memory.words.get<Column>(columns_for(row_bytes));
-  transpose(own, row_bytes, row_bytes, rows_left, words);
-  Lookahead ahead{own + kPanel * row_bytes, own + rows_left * row_bytes};
+  Lookahead ahead{own + kRowsAhead * row_bytes};
+  ahead = transpose(own, row_bytes, row_bytes, rows_left, words, ahead);
 
   auto with_floats = [&](const Column* panel, Type type) {
     multiply_floats(panel, type, inputs.width, inputs.floats, inputs.width, inputs.rows, out,

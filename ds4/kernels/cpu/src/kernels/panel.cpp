@@ -5,11 +5,13 @@
 namespace ds4 {
 namespace {
 
-void transpose_whole(const char* first, size_t stride, int row_bytes, Column* columns) {
+Lookahead transpose_whole(const char* first, size_t stride, int row_bytes, Column* columns,
+                          Lookahead ahead) {
   for (int half = 0; half < 2; half++) {
     const char* from = first + half * kLanes * stride;
     Column* to = columns;
     for (const char* end = from + row_bytes; from < end; from += 16, to += 4) {
+      ahead.fetch(sizeof(Column));
       Floats a = load_quads(from, 4 * stride), b = load_quads(from + stride, 4 * stride);
       Floats c = load_quads(from + 2 * stride, 4 * stride);
       Floats d = load_quads(from + 3 * stride, 4 * stride);
@@ -21,6 +23,7 @@ void transpose_whole(const char* first, size_t stride, int row_bytes, Column* co
       to[3].half[half] = Words(join_high(ab_high, cd_high));
     }
   }
+  return ahead;
 }
 
 template <Type T, int Rows>
@@ -29,7 +32,7 @@ void multiply_tile(const Column* panel, int width, const float* x, int x_stride,
   constexpr int kPerWord = 4 / size_of(T);
   Floats sums[Rows][2] = {};
   for (const float* end = x + width; x < end; x += kPerWord, panel++) {
-    ahead.fetch_column();
+    ahead.fetch(sizeof(Column) / 2);
     DS4_UNROLL for (int i = 0; i < kPerWord; i++) {
       Floats left = float_in<T>(panel->half[0], i), right = float_in<T>(panel->half[1], i);
       DS4_UNROLL for (int r = 0; r < Rows; r++) {
@@ -47,11 +50,12 @@ void multiply_tile(const Column* panel, int width, const float* x, int x_stride,
 
 }  // namespace
 
-void transpose(const char* first, size_t stride, int row_bytes, int rows, Column* columns) {
+Lookahead transpose(const char* first, size_t stride, int row_bytes, int rows, Column* columns,
+                    Lookahead ahead) {
   size_t padded = round_up(row_bytes, 16);
   // Rows are read 16 bytes at a time, which may run into later rows but not past the last.
   if (rows >= kPanel && (rows - kPanel) * stride >= padded - row_bytes) {
-    return transpose_whole(first, stride, row_bytes, columns);
+    return transpose_whole(first, stride, row_bytes, columns, ahead);
   }
   thread_local Scratch scratch;
   char* copy = scratch.get<char>(kPanel * padded);
@@ -59,7 +63,7 @@ void transpose(const char* first, size_t stride, int row_bytes, int rows, Column
   for (int r = 0; r < std::min(rows, kPanel); r++) {
     std::memcpy(copy + r * padded, first + r * stride, row_bytes);
   }
-  transpose_whole(copy, padded, row_bytes, columns);
+  return transpose_whole(copy, padded, row_bytes, columns, ahead);
 }
 
 void multiply_floats(const Column* panel, Type type, int width, const float* x, int x_stride,
@@ -68,7 +72,7 @@ void multiply_floats(const Column* panel, Type type, int width, const float* x, 
     constexpr Type T = constant;
     in_tiles<kTile>(rows, [&](int first, auto tile) {
       multiply_tile<T, tile>(panel, width, x + first * x_stride, x_stride,
-                             out + first * out_stride, out_stride, first ? Lookahead() : ahead);
+                             out + first * out_stride, out_stride, ahead);
     });
   });
 }

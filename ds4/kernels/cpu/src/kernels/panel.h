@@ -18,21 +18,23 @@ struct Column {
 
 constexpr int columns_for(int row_bytes) { return round_up(row_bytes, 16) / 4; }
 
-// Fills columns_for(row_bytes) columns. Of the `rows` that exist from `first` on, it takes up to
-// kPanel; missing ones are zero.
-void transpose(const char* first, size_t stride, int row_bytes, int rows, Column* columns);
-
-// Memory to fetch during the arithmetic, a little at a time, because it is needed next.
+// Memory that is needed next. Transposing a panel fetches half as much as it reads, and so does
+// multiplying by it: an even flow keeps the bus busy, where bursts would stall.
 struct Lookahead {
-  const char* next = nullptr;
-  const char* end = nullptr;
+  static constexpr int kIntoSecondLevel = 2;
 
-  DS4_INLINE void fetch_column() {
-    if (next >= end) return;
-    for (size_t i = 0; i < sizeof(Column); i += 64) __builtin_prefetch(next + i);
-    next += sizeof(Column);
+  const char* next;
+
+  DS4_INLINE void fetch(int bytes) {
+    for (int i = 0; i < bytes; i += 64) __builtin_prefetch(next + i, 0, kIntoSecondLevel);
+    next += bytes;
   }
 };
+
+// Fills columns_for(row_bytes) columns. Of the `rows` that exist from `first` on, it takes up to
+// kPanel; missing ones are zero. Returns what is left to fetch.
+Lookahead transpose(const char* first, size_t stride, int row_bytes, int rows, Column* columns,
+                    Lookahead ahead);
 
 // out[r * out_stride + n] is the dot product of x's row r with the panel's row n.
 void multiply_floats(const Column* panel, Type type, int width, const float* x, int x_stride,

@@ -40,6 +40,23 @@ void Tensor::read(const char* row, float* to) const {
   for (int i = 0; i < width(); i++) to_float32(row + i * strides[3], type, 1, to + i);
 }
 
+void copy_rows(const Tensor& from, int from_row, const Tensor& to, int to_row, int count) {
+  thread_local Scratch scratch;
+  float* values = scratch.get(from.width());
+  bool alike = from.type == to.type && from.has_dense_rows();
+  for (int head = 0; head < from.shape[1]; head++) {
+    for (int i = 0; i < count; i++) {
+      char *source = from.at(0, head, from_row + i), *target = to.at(0, head, to_row + i);
+      if (alike) {
+        std::memcpy(target, source, from.width() * size_of(from.type));
+      } else {
+        from.read(source, values);
+        to.write(target, values);
+      }
+    }
+  }
+}
+
 constexpr std::align_val_t kCacheLine{64};
 
 Scratch::~Scratch() { operator delete(data_, kCacheLine); }

@@ -36,6 +36,9 @@ struct Tensor {
   void write(char* row, const float* from) const { from_float32(from, width(), type, row); }
 };
 
+// Between tensors of [1, heads, rows, size], for every head.
+void copy_rows(const Tensor& from, int from_row, const Tensor& to, int to_row, int count);
+
 // Working memory that only grows. Declare it thread_local; its contents do not survive growth.
 class Scratch {
  public:
