@@ -2,7 +2,58 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
+
+from ds4.errors import Ds4Error
+
+SpecType = Literal[
+    "auto",
+    "none",
+    "ngram-simple",
+    "ngram-map-k",
+    "ngram-map-k4v",
+    "ngram-mod",
+    "draft-model",
+]
+
+
+@dataclass(frozen=True)
+class Ngram:
+    size_n: int = 12
+    size_m: int = 48
+    min_hits: int = 1
+
+
+@dataclass(frozen=True)
+class NgramMod:
+    n_match: int = 24
+    n_min: int = 48
+    n_max: int = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speculation:
+    types: tuple[SpecType, ...] = ("auto",)
+    draft_model: str | None = None
+    tree_budget: int = 0
+    ngram_simple: Ngram = Ngram()
+    ngram_map_k: Ngram = Ngram()
+    ngram_map_k4v: Ngram = Ngram()
+    ngram_mod: NgramMod = NgramMod()
+
+    def __post_init__(self) -> None:
+        for kind in self.types:
+            if kind not in get_args(SpecType):
+                raise Ds4Error(f"--spec-type takes {', '.join(get_args(SpecType))}, not {kind!r}")
+            if kind == "none" and len(self.types) > 1:
+                raise Ds4Error("--spec-type none cannot be listed with a drafter")
+        takers = [kind for kind in self.types if kind == "auto" or kind.startswith("draft-")]
+        if self.draft_model is not None and len(takers) != 1:
+            raise Ds4Error("--draft-model needs one of auto or draft-* in --spec-type")
+        if self.draft_model is None and "draft-model" in self.types:
+            raise Ds4Error("--spec-type draft-model needs --draft-model")
+        if self.ngram_mod.n_min > self.ngram_mod.n_max:
+            raise Ds4Error("--spec-ngram-mod-n-min cannot be above --spec-ngram-mod-n-max")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,4 +80,5 @@ class Settings:
     checkpoint_mb: int | None = None
     """The most that checkpoints may fill. 0 keeps none; None derives it from the budget."""
     rebuild: Literal["background", "lazy"] = "background"
+    speculation: Speculation = Speculation()
     trace: Path | None = None

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.support.engine_fixtures"]
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -6,6 +6,8 @@ from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
 
+from ds4.cli.speculation import add_speculation, read_speculation
+from ds4.cli.values import whole_number
 from ds4.settings import Settings
 
 _DEFAULTS = Settings()
@@ -18,24 +20,16 @@ def new_parser(program: str, description: str) -> argparse.ArgumentParser:
     return parser
 
 
-def whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if text.isdecimal() and int(text) >= least and (most is None or int(text) <= most):
-            return int(text)
-        bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
-        raise argparse.ArgumentTypeError(f"needs a whole number {bounds}, not {text!r}")
-
-    return parse
-
-
 def add_settings(parser: argparse.ArgumentParser) -> None:
     _add_model(parser.add_argument_group("model").add_argument)
     _add_engine(parser.add_argument_group("engine").add_argument)
     _add_checkpoints(parser.add_argument_group("checkpoints").add_argument)
+    add_speculation(parser)
 
 
 def read_settings(arguments: argparse.Namespace) -> Settings:
     given = {field.name: getattr(arguments, field.name, None) for field in fields(Settings)}
+    given["speculation"] = read_speculation(arguments)
     return Settings(**{name: value for name, value in given.items() if value is not None})
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from ds4.cli.console import one_line_errors, show_log
-from ds4.cli.options import add_settings, new_parser, read_settings, whole_number
+from ds4.cli.options import add_settings, new_parser, read_settings
+from ds4.cli.values import whole_number
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -18,13 +19,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     show_log(logging.INFO)
     with one_line_errors(parser.prog):
+        settings = read_settings(arguments)
         # Imported late, so that --help and a taken port answer at once.
         from ds4.server.run import listen, serve
 
         with listen(arguments.host, arguments.port) as sock:
             from ds4.service.startup import start
 
-            with closing(start(read_settings(arguments))) as service:
+            with closing(start(settings)) as service:
                 serve(service, sock)
 
 

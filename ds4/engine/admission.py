@@ -132,5 +132,6 @@ class Admission:
         marks = sequence.most_marks * footprint.mark_bytes(tokens)
         sequence.reserved_tokens = tokens
         sequence.reserved_bytes = max(footprint.cache_bytes(tokens), held) + marks
+        sequence.reserved_bytes += self._budget.drafting_bytes
         others = sum(other.reserved_bytes for other in running if other is not sequence)
         return self._budget.room - others - sequence.reserved_bytes

@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 MB = 1 << 20
 _CONTEXT_IF_UNSTATED = 131072
 _MOST_SCRATCH = 6144 * MB
+_MOST_DRAFT_ROWS = 63
 _MARKS = range(2, 13)
 
 
@@ -22,6 +23,8 @@ class Budget:
     total: int
     weights: int
     footprint: Footprint
+    drafting_bytes: int = 0
+    """What drafters hold for each running sequence."""
 
     @property
     def scratch(self) -> int:
@@ -41,7 +44,13 @@ class Budget:
 
     def sequence_bytes(self, tokens: int) -> int:
         """The most that a sequence of this length needs."""
-        return self.footprint.cache_bytes(tokens) + self.marks * self.footprint.mark_bytes(tokens)
+        marks = self.marks * self.footprint.mark_bytes(tokens)
+        return self.footprint.cache_bytes(tokens) + marks + self.drafting_bytes
+
+    @property
+    def draft_rows(self) -> int:
+        """The most draft tokens in a step. Rolling back needs the recurrent state after each."""
+        return min(_MOST_DRAFT_ROWS, self.scratch // 2 // max(1, self.footprint.mark_bytes(1)))
 
     def context(self, wanted: int | None, own: int | None) -> int:
         """The longest sequence to accept. One of that length always fits when it runs alone."""

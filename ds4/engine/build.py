@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from ds4.engine.budget import MB, Budget
+from ds4.engine.drafting import Drafting
 from ds4.engine.loop import StepLoop
 from ds4.engine.pace import Pace
 from ds4.errors import ModelError
@@ -22,6 +23,7 @@ from ds4.model.runner import Runner
 from ds4.model.span import Span
 from ds4.model.tuning import tune
 from ds4.settings import Settings
+from ds4.speculate.loading import load_drafters
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +55,13 @@ def build_loop(folder: ModelFolder, settings: Settings) -> tuple[StepLoop, Profi
     model = load_model(folder, settings.trust_remote_code)
     tune(model.module, ops)
     runner = Runner(model.module, ops)
-    budget = Budget(total, model.weight_bytes, runner.footprint)
+    drafters = load_drafters(folder, runner, settings)
+    budget = Budget(
+        total,
+        model.weight_bytes + sum(drafter.weight_bytes for drafter in drafters),
+        runner.footprint,
+        sum(drafter.sequence_bytes for drafter in drafters),
+    )
     context = budget.context(settings.context, folder.context)
     device.limit_memory(total, budget.scratch // 2, settings.wire_memory)
     log.info(
@@ -64,7 +72,10 @@ def build_loop(folder: ModelFolder, settings: Settings) -> tuple[StepLoop, Profi
     log.info("Batches: %s", runner.packing.value)
     verdicts = ops.calibrate(lambda: rehearse(runner))
     pace = Pace(settings.prefill_chunk, _warm_up(runner))
-    loop = StepLoop(runner, budget, budget.store_limits(settings, folder.context), pace, settings)
+    tree_budget = settings.speculation.tree_budget
+    drafting = Drafting(drafters, runner, budget, tree_budget) if drafters else None
+    limits = budget.store_limits(settings, folder.context)
+    loop = StepLoop(runner, budget, limits, pace, drafting, settings)
     return loop, Profile(
         architecture=model.architecture,
         parameters=model.parameters,

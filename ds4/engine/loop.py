@@ -7,6 +7,7 @@ from functools import partial
 from ds4.checkpoints.store import CheckpointStore, StoreLimits
 from ds4.engine.admission import Admission
 from ds4.engine.budget import Budget
+from ds4.engine.drafting import Drafting
 from ds4.engine.pace import BACKGROUND_SECONDS, Pace
 from ds4.engine.rebuild import Job, RebuildQueue
 from ds4.engine.scheduler import Scheduler, Work
@@ -24,8 +25,15 @@ log = logging.getLogger(__name__)
 
 class StepLoop:
     def __init__(
-        self, runner: Runner, budget: Budget, limits: StoreLimits, pace: Pace, settings: Settings
+        self,
+        runner: Runner,
+        budget: Budget,
+        limits: StoreLimits,
+        pace: Pace,
+        drafting: Drafting | None,
+        settings: Settings,
     ) -> None:
+        self._drafting = drafting
         self._budget = budget
         self._pace = pace
         self._rebuilds_in_background = settings.rebuild == "background"
@@ -54,8 +62,11 @@ class StepLoop:
             if sequence.cancelled:
                 self._finish(sequence)
         self._admit()
-        works = self._scheduler.plan()
+        works: list[Work] = []
         try:
+            if self._should_catch_up():
+                self._stepper.settle()
+            works = self._scheduler.plan()
             if works:
                 self._run(works)
             else:
@@ -121,7 +132,19 @@ class StepLoop:
                 return
             self._guard(sequence, partial(sequence.start, resume))
 
+    def _should_catch_up(self) -> bool:
+        drafting, running = self._drafting, self._scheduler.running
+        return bool(drafting and self._stepper.is_ahead and drafting.is_worthwhile(running))
+
     def _run(self, works: list[Work]) -> None:
+        if self._drafting is None:
+            self._forward(works)
+            return
+        works = self._drafting.extend(works)
+        with self._drafting.timing(works, self._stepper.is_steady):
+            self._forward(works)
+
+    def _forward(self, works: list[Work]) -> None:
         try:
             step = self._stepper.build(works)
         except Exception as error:

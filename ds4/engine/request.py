@@ -46,6 +46,27 @@ class Resume:
     """Where the prompt left the closest saved sequence, if it left it before that one's end."""
 
 
+@dataclass(frozen=True)
+class DraftCounts:
+    rounds: int = 0
+    """Steps that gave tokens after the first, with a draft or without."""
+    drafted: int = 0
+    accepted: int = 0
+    pooled: int = 0
+    """Of those drafted: the tokens that drew on other requests' text."""
+    pooled_accepted: int = 0
+
+    def after(self, drafted: int = 0, accepted: int = 0, pooled: bool = False) -> "DraftCounts":
+        """With one more round."""
+        return DraftCounts(
+            self.rounds + 1,
+            self.drafted + drafted,
+            self.accepted + accepted,
+            self.pooled + drafted * pooled,
+            self.pooled_accepted + accepted * pooled,
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
     reason: Literal["stop", "length", "cancelled"]
@@ -56,6 +77,7 @@ class Outcome:
     """From admission to the first token."""
     decode_seconds: float
     """From the first token to the last."""
+    drafts: DraftCounts
 
 
 class Listener(Protocol):

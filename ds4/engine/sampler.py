@@ -59,7 +59,7 @@ def draw(logits: mx.array, rows: list[Row], ops: Ops) -> Drawn:
     steered = logits
     if any(_is_steered(row) for row in rows):
         steered = mx.stack([_steer(logits[index], row) for index, row in enumerate(rows)])
-    tokens = ops.sample(steered, [_draw_of(row) for row in rows])
+    tokens = ops.sample(steered, [draw_for(row.sequence, row.position) for row in rows])
     scores = {
         index: _score(logits[index], tokens[index : index + 1], row.sequence.request.logprobs)
         for index, row in enumerate(rows)
@@ -68,9 +68,9 @@ def draw(logits: mx.array, rows: list[Row], ops: Ops) -> Drawn:
     return Drawn(rows, tokens, scores)
 
 
-def _draw_of(row: Row) -> Draw:
-    sampling, sequence = row.sequence.request.sampling, row.sequence
-    name = f"{sequence.seed}:{row.position - sequence.prompt_length}".encode()
+def draw_for(sequence: Sequence, position: int) -> Draw:
+    sampling = sequence.request.sampling
+    name = f"{sequence.seed}:{position - sequence.prompt_length}".encode()
     temperature = 1.0 if sampling.temperature is None else sampling.temperature
     return Draw(
         key=int.from_bytes(hashlib.blake2b(name, digest_size=8).digest()),

@@ -8,6 +8,7 @@ from ds4.engine.admission import Admission
 from ds4.engine.pace import ALONE_SECONDS, SHARED_SECONDS, SHORTEST_CHUNK, Pace
 from ds4.engine.request import Resume
 from ds4.engine.sequence import Sequence
+from ds4.speculate.draft import Draft
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +17,7 @@ class Work:
     tokens: int
     samples: bool
     """Whether these are the sequence's last known tokens, so that the next is drawn."""
+    draft: Draft | None = None
 
 
 class Scheduler:
@@ -55,7 +57,7 @@ class Scheduler:
         """Take a sequence out, and hand what it computed to the store."""
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         checkpoint, sequence.checkpoint = sequence.checkpoint, None
-        sequence.in_flight = False
+        sequence.in_flight, sequence.lanes = False, []
         if checkpoint is not None and keep:
             # The store trims the tokens to those computed, and a preempted sequence needs all.
             sequence.tokens = sequence.tokens[:]

@@ -4,11 +4,12 @@ import secrets
 import time
 from typing import TYPE_CHECKING, Literal
 
-from ds4.engine.request import Listener, Outcome, Request, Resume, Token
+from ds4.engine.request import DraftCounts, Listener, Outcome, Request, Resume, Token
 from ds4.tokens import as_tokens
 
 if TYPE_CHECKING:
     from ds4.checkpoints.checkpoint import Checkpoint
+    from ds4.speculate.speculator import Lane
 
 Reason = Literal["stop", "length", "cancelled"]
 
@@ -38,6 +39,8 @@ class Sequence:
         """A running sequence that is computing that many tokens of this one's prompt."""
         self.in_flight = False
         """A token has been sampled that the host has not read yet."""
+        self.lanes: list[Lane] = []
+        self.drafts = DraftCounts()
 
         self._submitted_at = time.perf_counter()
         self._admitted_at: float | None = None
@@ -67,6 +70,12 @@ class Sequence:
         if self._first_token_at is None:
             self.listener.progress(min(self.computed, self.prompt_length))
 
+    def accept_plain(self, token: Token) -> None:
+        """Take the one token of a step without a draft."""
+        if self._first_token_at is not None:
+            self.drafts = self.drafts.after()
+        self.accept(token)
+
     def accept(self, token: Token) -> None:
         """Add a sampled token, and any that the listener forces after it."""
         self._first_token_at = self._first_token_at or time.perf_counter()
@@ -89,6 +98,7 @@ class Sequence:
             queue_seconds=admitted - self._submitted_at,
             prefill_seconds=first - admitted,
             decode_seconds=now - first,
+            drafts=self.drafts,
         )
 
     def _append(self, token: Token) -> None:

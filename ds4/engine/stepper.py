@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 import mlx.core as mx
 
@@ -11,6 +12,7 @@ from ds4.engine.pace import Pace
 from ds4.engine.sampler import Drawn, Row, draw, reads_history
 from ds4.engine.scheduler import Work
 from ds4.engine.sequence import Sequence
+from ds4.engine.verification import draft_span, verifications
 from ds4.model.runner import Runner
 from ds4.model.span import Span, Step
 
@@ -34,13 +36,32 @@ class Stepper:
         self._started = 0.0
         self.forwarded = 0
 
+    @property
+    def is_ahead(self) -> bool:
+        """Whether tokens are in flight."""
+        return self._in_flight is not None
+
+    @property
+    def is_steady(self) -> bool:
+        """False when the next plain step will only be queued, and so seem to take no time."""
+        return self.is_ahead or not self._overlap
+
     def build(self, works: list[Work]) -> Step:
         """Lay out the forward pass. Nothing runs yet."""
         self._started = time.perf_counter()
-        self.forwarded += sum(work.tokens for work in works)
-        return self._runner.forward([self._span(work) for work in works])
+        spans = [self._span(work) for work in works]
+        self.forwarded += sum(map(len, spans))
+        return self._runner.forward(spans)
 
     def run(self, works: list[Work], step: Step) -> None:
+        if any(work.draft for work in works):
+            self.settle()
+            for sequence, verify in verifications(works, step, self._runner.ops):
+                self._guard(sequence, verify)
+        else:
+            self._run_plain(works, step)
+
+    def _run_plain(self, works: list[Work], step: Step) -> None:
         sampling = [Row(work.sequence, work.sequence.computed) for work in works if work.samples]
         logits = step.logits
         if logits is not None and any(reads_history(row.sequence) for row in sampling):
@@ -78,7 +99,7 @@ class Stepper:
         for row, token in zip(drawn.rows, drawn.read(), strict=True):
             if row.sequence.in_flight and _awaits(row):
                 row.sequence.in_flight = False
-                self._guard(row.sequence, lambda: row.sequence.accept(token))  # noqa: B023
+                self._guard(row.sequence, partial(row.sequence.accept_plain, token))
 
     def prefill(self, checkpoint: Checkpoint, tokens: int, marks: set[int]) -> None:
         """Advance a checkpoint that no request is waiting for."""
@@ -93,6 +114,8 @@ class Stepper:
         self._pace.record(len(chunk), time.perf_counter() - started)
 
     def _span(self, work: Work) -> Span:
+        if work.draft:
+            return draft_span(work, work.draft)
         sequence = work.sequence
         assert sequence.checkpoint is not None
         cache = sequence.checkpoint.cache

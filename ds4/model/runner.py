@@ -69,6 +69,21 @@ class Runner:
             [array for span in spans for array in span.cache.arrays()],
         )
 
+    def can_branch(self) -> bool:
+        """Whether a span may be a tree. State that folds tokens together cannot tell rows apart."""
+        if self.packing is not Packing.ROUTED or self.new_cache().stateful:
+            return False
+        root, stray, *rest = _PROBE[0]
+        try:
+            tree = self._pass([Span(self.new_cache(), [root, stray, *rest], 2, (), [0, 0, 2])])
+            chain = self._pass([Span(self.new_cache(), [root, *rest], 2)])
+            assert tree.logits is not None
+            assert chain.logits is not None
+            return bool(_errors(tree.logits, chain.logits).min() < _PROBE_TOLERANCE)
+        except Exception as error:
+            log.debug("No draft trees: %r", error)
+            return False
+
     def _groups(self, spans: Sequence[Span]) -> Iterator[list[Span]]:
         group: list[Span] = []
         for span in spans:
@@ -157,10 +172,9 @@ class Runner:
                 for part in (slice(None, -1), slice(-1, None))
             ]
             rows = [logits for logits in passes if logits is not None]
-            actual = mx.stack(rows, axis=1).flatten(0, 1).astype(mx.float32)
-            errors = mx.abs(actual - expected).mean(axis=-1) / expected.astype(mx.float32).std(-1)
+            actual = mx.stack(rows, axis=1).flatten(0, 1)
             # One row may be off: a near tie in an expert router can fall either way.
-            matches = bool(mx.sort(errors)[-2] < _PROBE_TOLERANCE)
+            matches = bool(mx.sort(_errors(actual, expected))[-2] < _PROBE_TOLERANCE)
             if matches:
                 self._captures = self._can_capture()
         except Exception as error:
@@ -175,6 +189,11 @@ class Runner:
         return all(
             isinstance(part, Window) or id(part.cache) in batch.captured for part in cache.stateful
         )
+
+
+def _errors(actual: mx.array, expected: mx.array) -> mx.array:
+    expected = expected.astype(mx.float32)
+    return mx.abs(actual - expected).mean(axis=-1) / expected.std(axis=-1)
 
 
 def _tokens(spans: Sequence[Span]) -> mx.array:

@@ -17,9 +17,23 @@ class Span:
     """How many of the last tokens need logits."""
     stops: Sequence[int] = ()
     """Ascending counts of tokens, from 1 to all of them, after which a mark is wanted."""
+    parents: Sequence[int] | None = None
+    """Makes the span a tree: the parent row of each row but the first. See Runner.can_branch."""
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def lineages(self) -> list[list[int]]:
+        """For a tree: each row's ancestors from the root down, and then itself."""
+        lineages = [[0]]
+        for row, parent in enumerate(self.parents or (), 1):
+            lineages.append([*lineages[parent], row])
+        return lineages
+
+    def depths(self) -> Sequence[int]:
+        if self.parents is None:
+            return range(len(self))
+        return [len(lineage) - 1 for lineage in self.lineages()]
 
 
 @dataclass(frozen=True, slots=True)

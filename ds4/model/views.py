@@ -18,21 +18,35 @@ from ds4.model.span import Span
 
 
 class Batch:
-    """The layout of one pass. A lone span keeps the stock layout, [1, rows]."""
+    """The layout of one pass. A lone chain keeps the stock layout, [1, rows]."""
 
     def __init__(self, spans: Sequence[Span], ops: Ops, routes: bool) -> None:
         self.spans = spans
         self.ops = ops
         self.routes = routes
-        self.packed = len(spans) > 1
+        self.branches = any(span.parents for span in spans)
+        self.packed = len(spans) > 1 or self.branches
         self.bounds = list(pairwise(accumulate((len(span) for span in spans), initial=0)))
         self.offset: int | mx.array = spans[0].cache.length
         if self.packed:
             self.offset = mx.array(
-                [span.cache.length + row for span in spans for row in range(len(span))]
+                [span.cache.length + depth for span in spans for depth in span.depths()]
             )
         self.captured: dict[int, list[State]] = {}
         """A recurrent layer's state at each of its span's stops, by the id of its cache."""
+        self._tree_masks: dict[tuple[int, int | None], mx.array] = {}
+
+    def tree_mask(self, index: int, window: int | None) -> mx.array:
+        """Lets each row of that span see the cache, its ancestors and itself."""
+        if (index, window) not in self._tree_masks:
+            span = self.spans[index]
+            before, depths = span.cache.length, mx.array(list(span.depths()))
+            own = [[row in lineage for row in range(len(span))] for lineage in span.lineages()]
+            mask = mx.concatenate([mx.ones((len(span), before), mx.bool_), mx.array(own)], axis=1)
+            if window is not None:
+                mask &= depths[:, None] - mx.concatenate([mx.arange(-before, 0), depths]) < window
+            self._tree_masks[index, window] = mask
+        return self._tree_masks[index, window]
 
     def views(self) -> list["LayerView | None"]:
         layers = zip(*(span.cache.layers for span in self.spans), strict=True)
@@ -42,7 +56,8 @@ class Batch:
         """Each span's rows, moved from the batch axis to the sequence axis `axis`."""
         if not self.packed:
             return [packed]
-        parts = mx.split(packed, [start for start, _ in self.bounds[1:]])
+        cuts = [start for start, _ in self.bounds[1:]]
+        parts = mx.split(packed, cuts) if cuts else [packed]
         return [part if part.shape[0] == 1 else part.swapaxes(0, axis) for part in parts]
 
     def join(self, parts: Sequence[mx.array]) -> mx.array:
@@ -76,7 +91,26 @@ class Routed:
             Segment(end - start, *buffers, None if self.ring and end - start == 1 else window)
             for (start, end), buffers in zip(self.batch.bounds, self.buffers, strict=True)
         ]
+        if self.batch.branches:
+            return self._attend_trees(queries, segments, scale, sinks)
         return self.batch.ops.attend(queries, segments, scale, sinks)
+
+    def _attend_trees(
+        self, queries: mx.array, segments: list[Segment], scale: float, sinks: mx.array | None
+    ) -> mx.array:
+        batch, outputs = self.batch, []
+        for index, (own, segment) in enumerate(zip(batch.split(queries, 2), segments, strict=True)):
+            if batch.spans[index].parents is None:
+                outputs.append(batch.ops.attend(own, [segment], scale, sinks))
+                continue
+            keys, values = (x[..., : segment.length, :] for x in (segment.keys, segment.values))
+            mask = batch.tree_mask(index, segment.window)
+            outputs.append(
+                mx.fast.scaled_dot_product_attention(
+                    own, keys, values, scale=scale, mask=mask, sinks=sinks
+                )
+            )
+        return mx.concatenate(outputs, axis=2).swapaxes(0, 2)
 
 
 class LayerView:

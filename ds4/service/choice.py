@@ -88,6 +88,7 @@ class Choice:
                     prefill_seconds=outcome.prefill_seconds,
                     decode_seconds=outcome.decode_seconds,
                 ),
+                drafts=outcome.drafts,
             )
         )
 

@@ -9,6 +9,7 @@ from typing import Literal
 
 from ds4.chat.conversation import Message
 from ds4.chat.deltas import Delta
+from ds4.engine.request import DraftCounts
 from ds4.errors import Ds4Error
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -78,6 +79,7 @@ class Finished:
     """The choice's Output events, folded."""
     usage: Usage
     timings: Timings
+    drafts: DraftCounts
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,13 @@ class Draft:
             chances=self.chances and self.chances[:count],
         )
 
+    def depths(self) -> list[int]:
+        """Of every node, the root first."""
+        depths = [0]
+        for parent in self.parents or range(len(self)):
+            depths.append(depths[parent] + 1)
+        return depths
+
     def child(self, node: int, token: int) -> int | None:
         return next(
             (child for child in self.children(node) if self.tokens[child - 1] == token), None

@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Sequence
 
 import mlx.core as mx
+import numpy as np
 
 from ds4.speculate.draft import Draft
 
@@ -19,7 +20,7 @@ def candidates(logits: mx.array, width: int) -> Candidates:
     mx.eval(ids, chances)
     return [
         sorted(zip(*pair, strict=True), key=lambda candidate: -candidate[1])
-        for pair in zip(ids.tolist(), chances.tolist(), strict=True)  # type: ignore[arg-type]
+        for pair in zip(np.asarray(ids).tolist(), np.asarray(chances).tolist(), strict=True)
     ]
 
 

@@ -9,7 +9,7 @@ from ds4.engine.build import build_loop, release_thread
 from ds4.engine.engine import Engine
 from ds4.engine.request import Request, Sampling
 from ds4.model.folder import find_model
-from ds4.settings import Settings
+from ds4.settings import Settings, Speculation
 from tests.support.reference import cold_logprobs
 
 PATIENCE = 120
@@ -75,7 +75,10 @@ class Reply:
 class Driver:
     def __init__(self, folder, **settings):
         self.folder = folder
-        settings = Settings(model=str(folder), **{"kernels": "off", **settings})
+        settings = Settings(
+            model=str(folder),
+            **{"speculation": Speculation(types=("none",)), "kernels": "off", **settings},
+        )
 
         def build():
             self.loop, self.profile = build_loop(find_model(str(folder), False), settings)

@@ -1,3 +1,5 @@
+"""Fixtures for tests that drive the engine. tests/conftest.py loads them."""
+
 import pytest
 
 from ds4.model import device

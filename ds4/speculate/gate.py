@@ -1,0 +1,96 @@
+"""The cost gate: sizes drafts for the most tokens per second, down to none."""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+
+Curve = Sequence[tuple[int, float]]
+"""Seconds for a pass, by its rows. At least two points, ascending."""
+
+_MARGIN = 1.03
+"""Estimates are rough, so a draft must promise this much."""
+_PLAIN_SAMPLES = 3
+_FORGIVENESS = 0.998
+"""Per plain step. One slow round on a busy machine must not close the gate for good."""
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    sequences: int
+    context: int
+    """Summed over the sequences."""
+
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.sequences, (self.context // 512).bit_length()
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    gains: Sequence[float]
+    """The chance that each token is accepted, descending."""
+    seconds: Sequence[float] = ()
+    """What drafting each token will add, if it has yet to be drafted."""
+
+
+class CostGate:
+    """Starts from a curve measured at load, and corrects it by the rounds that really run."""
+
+    def __init__(self, curve: Curve) -> None:
+        self._curve = curve
+        self._plain: dict[tuple[int, int], deque[float]] = {}
+        self._excess: dict[tuple[int, int], float] = {}
+
+    def size(self, offers: Sequence[Offer], load: Load) -> list[int]:
+        """How many tokens to take of each offer."""
+        sizes = [0] * len(offers)
+        plain = self._plain_seconds(load)
+        if plain is None:
+            return sizes
+        ranked = sorted(
+            (-gain, depth, index)
+            for index, offer in enumerate(offers)
+            for depth, gain in enumerate(offer.gains)
+        )
+        best_rate, best_rows = load.sequences * _MARGIN, 0
+        tokens, drafting = float(load.sequences), 0.0
+        for rows, (loss, depth, index) in enumerate(ranked, 1):
+            tokens -= loss
+            drafting += offers[index].seconds[depth] / plain if offers[index].seconds else 0
+            excess = self._excess.get(_size_class(load, rows), 0.0)
+            rate = tokens / (self._ratio(load, rows) * (1 + excess) + drafting)
+            if rate > best_rate:
+                best_rate, best_rows = rate, rows
+        for _, _, index in ranked[:best_rows]:
+            sizes[index] += 1
+        return sizes
+
+    def record(self, load: Load, rows: int, seconds: float) -> None:
+        """A decode step with that many draft rows took this long."""
+        if rows == 0:
+            self._plain.setdefault(load.key, deque(maxlen=7)).append(seconds)
+            self._excess = {key: excess * _FORGIVENESS for key, excess in self._excess.items()}
+        elif (plain := self._plain_seconds(load)) is not None:
+            key = _size_class(load, rows)
+            excess = self._excess.get(key, 0.0)
+            seen = seconds / (plain * self._ratio(load, rows)) - 1
+            self._excess[key] = excess + 0.25 * (min(seen, 2 * excess + 1) - excess)
+
+    def _plain_seconds(self, load: Load) -> float | None:
+        samples = self._plain.get(load.key, ())
+        return median(samples) if len(samples) >= _PLAIN_SAMPLES else None
+
+    def _ratio(self, load: Load, rows: int) -> float:
+        return self._seconds(load.sequences + rows) / self._seconds(load.sequences)
+
+    def _seconds(self, rows: int) -> float:
+        curve = self._curve
+        after = min(max(bisect_left(curve, (rows, 0.0)), 1), len(curve) - 1)
+        (few, short), (many, long) = curve[after - 1], curve[after]
+        return short + (long - short) * (rows - few) / (many - few)
+
+
+def _size_class(load: Load, rows: int) -> tuple[int, int]:
+    return load.sequences.bit_length(), rows.bit_length()

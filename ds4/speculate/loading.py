@@ -1,0 +1,64 @@
+"""From --spec-type and --draft-model to drafters."""
+
+import logging
+from collections.abc import Iterator
+
+from ds4.errors import ModelError
+from ds4.model.folder import ModelFolder, find_model
+from ds4.model.loading import load_model
+from ds4.model.runner import Runner
+from ds4.model.tokenizer import load_tokenizer
+from ds4.model.tuning import tune
+from ds4.settings import Settings
+from ds4.speculate import ngrams
+from ds4.speculate.draft_model import DraftModel
+from ds4.speculate.drafter import Drafter
+from ds4.speculate.ngrams import Lookup
+from ds4.speculate.pool import NgramPool
+
+log = logging.getLogger(__name__)
+
+
+def load_drafters(target: ModelFolder, runner: Runner, settings: Settings) -> list[Drafter]:
+    drafters = list(_drafters(target, runner, settings))
+    log.info("Speculation: %s", ", ".join(drafter.name for drafter in drafters) or "none")
+    return drafters
+
+
+def _drafters(target: ModelFolder, runner: Runner, settings: Settings) -> Iterator[Drafter]:
+    options = settings.speculation
+    for kind in options.types:
+        match kind:
+            case "auto":
+                yield Lookup("ngram", ngrams.longest_match, ngrams.LONGEST_MATCH)
+                if options.draft_model is not None:
+                    yield _draft_model(target, runner, settings)
+            case "ngram-simple":
+                yield Lookup(kind, ngrams.latest, options.ngram_simple)
+            case "ngram-map-k":
+                yield Lookup(kind, ngrams.repeated_value, options.ngram_map_k)
+            case "ngram-map-k4v":
+                yield Lookup(kind, ngrams.dominant_value, options.ngram_map_k4v)
+            case "ngram-mod":
+                yield NgramPool(options.ngram_mod)
+            case "draft-model":
+                yield _draft_model(target, runner, settings)
+
+
+def _draft_model(target: ModelFolder, runner: Runner, settings: Settings) -> DraftModel:
+    folder = find_model(settings.speculation.draft_model, settings.trust_remote_code)
+    _check_vocabulary(target, folder, runner.vocabulary, settings.trust_remote_code)
+    model = load_model(folder, settings.trust_remote_code)
+    tune(model.module, runner.ops)
+    own = Runner(model.module, runner.ops)
+    return DraftModel(own, model.weight_bytes, folder.context, runner.vocabulary)
+
+
+def _check_vocabulary(target: ModelFolder, draft: ModelFolder, size: int, trusted: bool) -> None:
+    ours, theirs = (load_tokenizer(folder.path, trusted) for folder in (target, draft))
+    for token in range(size):
+        if ours.token_bytes(token) != theirs.token_bytes(token):
+            raise ModelError(
+                f"{draft.name} cannot draft for {target.name}: their vocabularies differ (token "
+                f"{token} is {theirs.decode([token])!r} and {ours.decode([token])!r})"
+            )
