@@ -11,6 +11,9 @@ from transformers import PreTrainedTokenizerBase
 
 from ds4.chat.tokenizer import CallParser, Tokenizer
 from ds4.errors import ModelError
+from ds4.model.config import read_json
+from ds4.model.deepseek_v4.chat import choose_template
+from ds4.model.deepseek_v4.config import MODEL_TYPE as DEEPSEEK_V4
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
@@ -35,6 +38,9 @@ def _adapt(wrapper: Any, folder: Path) -> Tokenizer:
     processor_file = folder / "chat_template.json"
     if inner.chat_template is None and processor_file.is_file():
         inner.chat_template = json.loads(processor_file.read_bytes()).get("chat_template")
+    config_file = folder / "config.json"
+    if config_file.is_file() and read_json(config_file).get("model_type") == DEEPSEEK_V4:
+        inner.chat_template = choose_template(inner.chat_template)
 
     in_python = (
         wrapper._chat_template is not None

@@ -16,6 +16,8 @@ class StopToken:
 class ModelInfo:
     name: str
     """The hub name, or the last part of a folder's path."""
+    aliases: tuple[str, ...] = ()
+    """More names to list it under. It answers to any name."""
     created: int
     """When it was loaded, in seconds since the epoch."""
     architecture: str

@@ -7,6 +7,8 @@ from ds4.chat.format import ChatFormat
 from ds4.engine.build import Profile, build_loop, release_thread
 from ds4.engine.engine import Engine
 from ds4.engine.loop import StepLoop
+from ds4.model.deepseek_v4.chat import ALIASES
+from ds4.model.deepseek_v4.config import MODEL_TYPE as DEEPSEEK_V4
 from ds4.model.folder import ModelFolder, find_model
 from ds4.model.tokenizer import load_tokenizer
 from ds4.service.defaults import model_sampling
@@ -54,6 +56,7 @@ def _start_engine(folder: ModelFolder, settings: Settings) -> tuple[Engine, Prof
 def _describe(folder: ModelFolder, profile: Profile, chats: ChatFormat) -> ModelInfo:
     return ModelInfo(
         name=folder.name,
+        aliases=ALIASES if profile.architecture == DEEPSEEK_V4 else (),
         created=int(time.time()),
         architecture=profile.architecture,
         parameters=profile.parameters,

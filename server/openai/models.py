@@ -11,16 +11,19 @@ from ds4.service.info import ModelInfo
 
 
 async def list_models(gateway: Gateway, request: Request) -> Response:
-    return json_response({"object": "list", "data": [_describe(gateway.service.info)]})
+    info = gateway.service.info
+    names = dict.fromkeys((info.name, *info.aliases))
+    return json_response({"object": "list", "data": [_describe(info, name) for name in names]})
 
 
 async def get_model(gateway: Gateway, request: Request) -> Response:
-    return json_response(_describe(gateway.service.info))
+    info, asked = gateway.service.info, request.path_params["id"]
+    return json_response(_describe(info, asked if asked in info.aliases else info.name))
 
 
-def _describe(info: ModelInfo) -> Json:
+def _describe(info: ModelInfo, name: str) -> Json:
     return {
-        "id": info.name,
+        "id": name,
         "object": "model",
         "created": info.created,
         "owned_by": "ds4",
