@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+# Before numpy loads. Its threads spin while they wait, which takes minutes on a busy machine.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.support.engine_fixtures"]
 

@@ -92,6 +92,23 @@ class Ops:
             start += segment.rows
         return mx.concatenate(outputs) if len(outputs) > 1 else outputs[0]
 
+    def attend_masked(
+        self,
+        queries: mx.array,
+        segment: Segment,
+        mask: mx.array,
+        scale: float,
+        sinks: mx.array | None = None,
+    ) -> mx.array:
+        """Attention for one segment, under a boolean [rows, length] mask in place of its window.
+
+        The mask must show each row its own key, and hide later ones.
+        """
+        keys, values = (x[..., : segment.length, :] for x in (segment.keys, segment.values))
+        return mx.fast.scaled_dot_product_attention(
+            queries, keys, values, scale=scale, mask=mask, sinks=sinks
+        )
+
     def write_rows(
         self,
         rows: mx.array,

@@ -27,6 +27,7 @@ class Batch:
         self.branches = any(span.parents for span in spans)
         self.packed = len(spans) > 1 or self.branches
         self.bounds = list(pairwise(accumulate((len(span) for span in spans), initial=0)))
+        self.counts = [end - start for start, end in self.bounds]
         self.offset: int | mx.array = spans[0].cache.length
         if self.packed:
             self.offset = mx.array(
@@ -103,13 +104,8 @@ class Routed:
             if batch.spans[index].parents is None:
                 outputs.append(batch.ops.attend(own, [segment], scale, sinks))
                 continue
-            keys, values = (x[..., : segment.length, :] for x in (segment.keys, segment.values))
             mask = batch.tree_mask(index, segment.window)
-            outputs.append(
-                mx.fast.scaled_dot_product_attention(
-                    own, keys, values, scale=scale, mask=mask, sinks=sinks
-                )
-            )
+            outputs.append(batch.ops.attend_masked(own, segment, mask, scale, sinks))
         return mx.concatenate(outputs, axis=2).swapaxes(0, 2)
 
 
@@ -143,9 +139,27 @@ class LayerView:
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Routed, None]:
         if not self.routed:
             raise NotImplementedError("a cache updated outside its mixer")
+        if all(map(_has_room, self.caches, self.batch.counts)):
+            return self._append(keys, values), None
         split = self.batch.split
         buffers = []
         for cache, *own in zip(self.caches, split(keys, 2), split(values, 2), strict=True):
             live, _ = cache.update_and_fetch(*own)
             buffers.append((cache.keys, cache.values, live.shape[2]))
         return Routed(self.batch, buffers, getattr(self.caches[0], "max_size", None)), None
+
+    def _append(self, keys: mx.array, values: mx.array) -> Routed:
+        """What each stock cache would do, in two ops for the whole batch."""
+        caches, counts, ops = self.caches, self.batch.counts, self.batch.ops
+        starts = [cache.offset for cache in caches]
+        ops.write_rows(keys, [cache.keys for cache in caches], starts, counts)
+        ops.write_rows(values, [cache.values for cache in caches], starts, counts)
+        for cache, count in zip(caches, counts, strict=True):
+            cache.offset += count
+        return Routed(self.batch, [(c.keys, c.values, c.offset) for c in caches], None)
+
+
+def _has_room(cache: Any, rows: int) -> bool:
+    if type(cache) is not KVCache or cache.keys is None:
+        return False
+    return bool(cache.offset + rows <= cache.keys.shape[2])

@@ -44,6 +44,20 @@ def test_a_packed_batch_with_sinks(backend, size, value_size):
     assert_close(result[:, :, 0].swapaxes(0, 1), np.concatenate(expected, axis=1), 2e-5)
 
 
+@each_backend
+def test_a_mask_hides_keys_in_place_of_the_window(backend):
+    make = Maker(mx.float32)
+    own, queries = segment(make, 5, 260, window=2), make.noise(1, 4, 5, 32)
+    mask = np.tril(make.rng.random((5, 260)) < 0.7, 254) | np.eye(5, 260, 255, bool)
+    mask[0, :128], mask[1, :128] = False, True
+    result = ops_for(backend).attend_masked(queries, own, mx.array(mask), 0.2)
+    for row, visible in enumerate(mask):
+        seen = mx.array(np.flatnonzero(visible))
+        alone = Segment(1, own.keys[:, :, seen], own.values[:, :, seen], seen.size)
+        expected = references.attend(exact(queries)[0, :, row : row + 1], alone, 0.2)
+        assert_close(result[0, :, row : row + 1], expected, 2e-5)
+
+
 @each_cpu
 def test_buffers_of_any_layout(backend):
     make = Maker(mx.float32)

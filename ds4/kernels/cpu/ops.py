@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -49,10 +50,24 @@ class CpuOps(Ops):
         scale: float,
         sinks: mx.array | None = None,
     ) -> mx.array:
-        if queries.shape[3] % _HEAD_STEP or segments[0].values.shape[3] % _HEAD_STEP:
+        if not _heads_fit(segments[0]):
             return super().attend(queries, segments, scale, sinks)
-        output: mx.array = self._kernels.attend(self._threads, queries, segments, scale, sinks)
-        return output
+        out: mx.array = self._kernels.attend(self._threads, queries, segments, scale, sinks, None)
+        return out
+
+    def attend_masked(
+        self,
+        queries: mx.array,
+        segment: Segment,
+        mask: mx.array,
+        scale: float,
+        sinks: mx.array | None = None,
+    ) -> mx.array:
+        if not _heads_fit(segment):
+            return super().attend_masked(queries, segment, mask, scale, sinks)
+        whole = [replace(segment, window=None)]
+        out: mx.array = self._kernels.attend(self._threads, queries, whole, scale, sinks, mask)
+        return out
 
     def write_rows(
         self,
@@ -116,3 +131,7 @@ class CpuOps(Ops):
                 log.info("%s, so some layers run on slower ops", refusal)
             return twin(weights)
         return layer
+
+
+def _heads_fit(segment: Segment) -> bool:
+    return not (segment.keys.shape[3] % _HEAD_STEP or segment.values.shape[3] % _HEAD_STEP)

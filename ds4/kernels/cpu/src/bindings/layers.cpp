@@ -71,8 +71,9 @@ nb::object make_embedding(const Threads& threads, nb::handle source) {
     if (tokens.itemsize() != 4) tokens = mx::astype(tokens, mx::int32);
     mx::Shape shape = tokens.shape();
     shape.push_back(bound->layer.width);
-    return launch([=](Tensors in, Tensors out) { embed(*bound->pool, bound->layer, in[0], out[0]); },
-                  {tokens}, shape, bound->weights.dtype());
+    return launch(
+        [=](Tensors in, Tensors out) { embed(*bound->pool, bound->layer, in[0], out[0]); },
+        {tokens}, shape, bound->weights.dtype());
   });
 }
 
@@ -110,11 +111,11 @@ nb::object make_block_start(const Threads& threads, nb::handle source) {
       block_start(*bound->pool, bound->layer, in[0], positions(start, in), out[0], out[1], out[2]);
     };
     mx::Dtype dtype = bound->weights.result_type(x);
-    return launch(kernel, std::move(inputs),
-                  {heads_shape(x, block, block.query.outputs),
-                   heads_shape(x, block, block.key.outputs),
-                   heads_shape(x, block, block.value.outputs)},
-                  {dtype, dtype, dtype});
+    return launch(
+        kernel, std::move(inputs),
+        {heads_shape(x, block, block.query.outputs), heads_shape(x, block, block.key.outputs),
+         heads_shape(x, block, block.value.outputs)},
+        {dtype, dtype, dtype});
   });
 }
 

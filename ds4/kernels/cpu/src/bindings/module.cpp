@@ -23,7 +23,8 @@ Tensor as_one_sequence(Tensor tensor) {
 }
 
 mx::array launch_attend(const Threads& threads, const mx::array& queries, nb::sequence sources,
-                        float scale, std::optional<mx::array> sinks) {
+                        float scale, std::optional<mx::array> sinks,
+                        std::optional<mx::array> mask) {
   type_of(queries);
   require(queries.ndim() == 4 && (queries.shape(0) == 1 || queries.shape(2) == 1),
           "queries must be one sequence, or packed");
@@ -56,13 +57,20 @@ mx::array launch_attend(const Threads& threads, const mx::array& queries, nb::se
   shape.back() = inputs[2].shape(3);
   mx::Dtype dtype = mx::promote_types(queries.dtype(), inputs[1].dtype());
   dtype = mx::promote_types(dtype, inputs[2].dtype());
+  if (mask) {
+    require(segments.size() == 1 && mask->dtype() == mx::bool_ &&
+                mask->shape() == mx::Shape{rows, segments[0].length},
+            "a mask does not fit its segment");
+    inputs.push_back(*mask);
+  }
   if (sinks) {
     type_of(*sinks);
     require(sinks->shape() == mx::Shape{queries.shape(1)}, "expected one sink for each head");
     inputs.push_back(*sinks);
   }
-  auto kernel = [pool = pool_of(threads), segments, scale, has_sinks = bool(sinks)](
-                    Tensors in, Tensors out) mutable {
+  auto kernel = [pool = pool_of(threads), segments, scale, has_sinks = bool(sinks),
+                 has_mask = bool(mask)](Tensors in, Tensors out) mutable {
+    if (has_mask) segments[0].mask = &in[3];
     for (size_t i = 0; i < segments.size(); i++) {
       segments[i].keys = in[1 + 2 * i];
       segments[i].values = in[2 + 2 * i];
@@ -152,7 +160,8 @@ Threads start_threads(int count) {
 
 void bind_all(nb::module_& module) {
   module.def("start_threads", start_threads);
-  module.def("attend", launch_attend, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  module.def("attend", launch_attend, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+             nb::arg().none());
   module.def("write_rows", launch_write_rows);
   module.def("gated_delta", launch_gated_delta);
   module.def("sample", launch_sample);

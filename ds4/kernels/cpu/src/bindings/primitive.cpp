@@ -9,7 +9,7 @@ namespace ds4 {
 namespace {
 
 Tensor view(const mx::array& array) {
-  // Integers pass as float32, which is as wide.
+  // Kernels read tokens, offsets and masks as bytes, and ignore their type.
   Type type = array.dtype() == mx::bfloat16  ? Type::bfloat16
               : array.dtype() == mx::float16 ? Type::float16
                                              : Type::float32;

@@ -88,10 +88,11 @@ Rotation Weights::rotation(nb::handle source) {
 }
 
 FeedForward Weights::feed_forward(nb::handle source) {
-  FeedForward f{matrix(source.attr("gate")), matrix(source.attr("up")), matrix(source.attr("down"))};
-  require(share_inputs(f.gate, f.up) && f.gate.outputs == f.down.width &&
-              f.up.outputs == f.down.width,
-          "the matrices of a SwiGLU differ in shape or format");
+  FeedForward f{matrix(source.attr("gate")), matrix(source.attr("up")),
+                matrix(source.attr("down"))};
+  require(
+      share_inputs(f.gate, f.up) && f.gate.outputs == f.down.width && f.up.outputs == f.down.width,
+      "the matrices of a SwiGLU differ in shape or format");
   return f;
 }
 

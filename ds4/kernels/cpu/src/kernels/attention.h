@@ -12,6 +12,7 @@ struct Segment {
   int rows, length;
   int window;  // `length` where there is none
   Tensor keys, values;
+  const Tensor* mask;  // may be null; [rows, length] of bool, which hides more keys
 };
 
 // Queries and out are [1, heads, all rows, size]. Sizes are multiples of 16. Sinks may be null.

@@ -5,7 +5,8 @@
 namespace ds4 {
 namespace {
 
-// Moves one row of a head's state towards recalling `value` for `key`; returns what it gives `query`.
+// Moves one row of a head's state towards recalling `value` for `key`; returns what it gives
+// `query`.
 float update_row(float* state, int size, const float* query, const float* key, float value,
                  float decay, float beta) {
   Floats recalled = {}, answer = {};
@@ -47,7 +48,8 @@ void gated_delta(Pool& pool, const DeltaInputs& in, std::span<const int> stops, 
         in.v.read(in.v.at(0, token, head), values);
         float decay = gate_at(in.decay, token, head), beta = gate_at(in.beta, token, head);
         for (int i = 0; i < value_size; i++) {
-          values[i] = update_row(state + i * key_size, key_size, query, key, values[i], decay, beta);
+          values[i] =
+              update_row(state + i * key_size, key_size, query, key, values[i], decay, beta);
         }
         out.write(out.at(0, token, head), values);
       }

@@ -71,8 +71,8 @@ void multiply_floats(const Column* panel, Type type, int width, const float* x, 
   with_type(type, [&](auto constant) {
     constexpr Type T = constant;
     in_tiles<kTile>(rows, [&](int first, auto tile) {
-      multiply_tile<T, tile>(panel, width, x + first * x_stride, x_stride,
-                             out + first * out_stride, out_stride, ahead);
+      multiply_tile<T, tile>(panel, width, x + first * x_stride, x_stride, out + first * out_stride,
+                             out_stride, ahead);
     });
   });
 }

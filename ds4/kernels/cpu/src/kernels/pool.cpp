@@ -59,7 +59,9 @@ void Pool::share(int count, const void* body, Call call) {
   unclaimed_ = count;
   if (sleeping_workers_ > 0) {
     // Taking the lock waits out a worker that is between its last check and its sleep.
-    { std::lock_guard lock(sleep_); }
+    {
+      std::lock_guard lock(sleep_);
+    }
     work_arrived_.notify_all();
   }
   drain();
@@ -79,7 +81,9 @@ void Pool::drain() {
     // The loop cannot end while this claim is open, so its fields are safe to read only now.
     for (int i = count_ - left, end = i + taken; i < end; i++) call_(body_, i);
     if (unfinished_.fetch_sub(taken) == taken && caller_sleeps_) {
-      { std::lock_guard lock(sleep_); }
+      {
+        std::lock_guard lock(sleep_);
+      }
       work_finished_.notify_one();
     }
     left = unclaimed_;

@@ -100,8 +100,8 @@ DS4_INLINE Ints add_pairs(Ints total, Words a, Ints b) {
 }
 
 DS4_INLINE Floats load_quads(const char* from, size_t step) {
-  return _mm256_insertf128_ps(
-      _mm256_castps128_ps256(load<__m128>(from)), load<__m128>(from + step), 1);
+  return _mm256_insertf128_ps(_mm256_castps128_ps256(load<__m128>(from)), load<__m128>(from + step),
+                              1);
 }
 DS4_INLINE Floats zip_low(Floats a, Floats b) { return _mm256_unpacklo_ps(a, b); }
 DS4_INLINE Floats zip_high(Floats a, Floats b) { return _mm256_unpackhi_ps(a, b); }
