@@ -1,4 +1,4 @@
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import mlx.core as mx
 import pytest
@@ -95,6 +95,12 @@ def test_long_segments_take_the_twin_and_their_neighbours_the_kernel(ops):
 def test_a_lone_sequence_or_an_odd_size_takes_the_twin(ops, sequences, size):
     check(ops, sequences, size=size)
     assert not ops.launches
+
+
+def test_the_kernel_knows_every_field_of_a_segment():
+    """It would ignore a new one. MetalOps must send segments that use it to the twin."""
+    known = ["rows", "keys", "values", "length", "window"]
+    assert [field.name for field in fields(Segment)] == known
 
 
 def test_work_is_split_evenly_and_scratch_space_is_bounded():

@@ -4,10 +4,14 @@ from contextlib import closing
 
 import mlx.core as mx
 import pytest
+from openai import OpenAI
 
 from ds4.engine.sampler import Drawn
 from ds4.model import device
+from ds4.service.startup import start
+from ds4.settings import Settings
 from tests.support.driving import Driver, text
+from tests.support.serving import serving
 
 SAMPLED = {"temperature": 1.5, "top_k": 40, "top_p": 0.9}
 COMMON = {"attend_split", "attend_merge", "copy_rows", "sample_peaks", "sample_pick"}
@@ -59,6 +63,23 @@ def test_replies_match_plain_ops_across_checkpoints(tiny_model, as_on_a_mac, arc
     assert [reply.resume.cached for reply in replies[3:]] == [25, 40, 65]
     assert set(backend.launches) == kernels
     assert backend.variants == checked, "a request had to wait for a compile"
+
+
+def test_a_served_chat_thinks_answers_and_resumes(tiny_model, as_on_a_mac):
+    model, backend = tiny_model("gemma3_text", certain=True), as_on_a_mac()
+    messages = [{"role": "user", "content": "A question that is longer than the window."}]
+    with (
+        closing(start(Settings(model=str(model.path)))) as service,
+        serving(service) as url,
+        OpenAI(base_url=f"{url}/v1", api_key="unused") as client,
+    ):
+        backend.launches.clear()
+        for _ in range(2):
+            reply = client.chat.completions.create(model="", messages=messages, temperature=0.7)
+            assert reply.choices[0].message.content == model.script.answer_text
+            messages += [{"role": "assistant", "content": model.script.answer_text}, messages[0]]
+    assert reply.usage.prompt_tokens_details.cached_tokens > 0
+    assert {"copy_rows", "sample_pick"} <= set(backend.launches)
 
 
 @pytest.mark.parametrize("batch", [1, 3])

@@ -66,7 +66,8 @@ const size_t* buffer_addresses() { return addresses; }
 void forget_threadgroup_memory() {
   for (size_t slot = 0; slot < buffer_count; slot++) {
     const Buffer& buffer = buffers[slot];
-    if (buffer.variable != kArgument) __builtin_memset(buffer.bytes, 0, buffer.size * sizeof(History));
+    if (buffer.variable == kArgument) continue;
+    __builtin_memset(buffer.bytes, 0, buffer.size * sizeof(History));
   }
 }
 

@@ -26,7 +26,8 @@ typedef __bf16 bfloat, bfloat16_t;
 #define EMU_SITE int site = __builtin_LINE() * 1024 + __builtin_COLUMN()
 #define EMU_THREADGROUP(type, name, extents)    \
   typedef threadgroup type name##_type extents; \
-  name##_type& name = *(name##_type*)emu_threadgroup_variable(__COUNTER__, #name, sizeof(name##_type))
+  name##_type& name =                           \
+      *(name##_type*)emu_threadgroup_variable(__COUNTER__, #name, sizeof(name##_type))
 
 namespace metal {
 
