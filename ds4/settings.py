@@ -14,6 +14,8 @@ SpecType = Literal[
     "ngram-map-k4v",
     "ngram-mod",
     "draft-model",
+    "draft-mtp",
+    "draft-dflash",
 ]
 
 
@@ -50,8 +52,9 @@ class Speculation:
         takers = [kind for kind in self.types if kind == "auto" or kind.startswith("draft-")]
         if self.draft_model is not None and len(takers) != 1:
             raise Ds4Error("--draft-model needs one of auto or draft-* in --spec-type")
-        if self.draft_model is None and "draft-model" in self.types:
-            raise Ds4Error("--spec-type draft-model needs --draft-model")
+        for kind in ("draft-model", "draft-dflash"):
+            if self.draft_model is None and kind in self.types:
+                raise Ds4Error(f"--spec-type {kind} needs --draft-model")
         if self.ngram_mod.n_min > self.ngram_mod.n_max:
             raise Ds4Error("--spec-ngram-mod-n-min cannot be above --spec-ngram-mod-n-max")
 

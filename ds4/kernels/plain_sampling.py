@@ -38,7 +38,7 @@ def _sample_row(logits: mx.array, draw: Draw) -> mx.array:
         return mx.argmax(logits)
     scores = logits.astype(mx.float32)
     scores = (scores - scores.max()) / draw.temperature
-    noisy = scores + _gumbel(draw.key, scores.size)
+    noisy = scores + gumbel([draw], mx.arange(scores.size, dtype=mx.uint32))[0]
     floor = _floor(scores, draw)
     return mx.argmax(noisy if floor is None else mx.where(scores >= floor, noisy, -mx.inf))
 
@@ -62,9 +62,11 @@ def _floor(scores: mx.array, draw: Draw) -> mx.array | None:
     return floor
 
 
-def _gumbel(key: int, size: int) -> mx.array:
-    low, high = (mx.array(half, mx.uint32) for half in (key & 0xFFFFFFFF, key >> 32))
-    bits = _scramble(_scramble(mx.arange(size, dtype=mx.uint32) ^ low) + high)
+def gumbel(draws: Sequence[Draw], ids: mx.array) -> mx.array:
+    """Each draw's noise for its row of uint32 token ids."""
+    low = mx.array([[draw.key & 0xFFFFFFFF] for draw in draws], mx.uint32)
+    high = mx.array([[draw.key >> 32] for draw in draws], mx.uint32)
+    bits = _scramble(_scramble(ids ^ low) + high)
     uniform = ((bits >> 9).astype(mx.float32) + 0.5) * 2.0**-23
     return -mx.log(-mx.log(uniform))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import mlx.core as mx
@@ -10,6 +10,8 @@ from mlx_lm.models.cache import CacheList
 
 from ds4.kernels.ops import Ops
 from ds4.model.layer_state import Rows, State, Stateful, arrays_in, capacity_for, wrap
+
+_MakeLayers = Callable[[], list[Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,13 +53,14 @@ class Footprint:
 class SequenceCache:
     """Has one owner at a time, on the MLX thread."""
 
-    def __init__(self, make_layers: Callable[[], list[Any]], ops: Ops) -> None:
-        self._make_layers = make_layers
-        self._ops = ops
+    def __init__(self, make_layers: _MakeLayers, ops: Ops, make_head: _MakeLayers = list) -> None:
+        self._blank = partial(SequenceCache, make_layers, ops, make_head)
         self.layers = make_layers()
+        self.head_layers = make_head()
+        """A draft head's, which the model never sees."""
         self.length = 0
         self.marks: dict[int, Mark] = {}
-        parts = [wrap(cache, ops) for cache in _leaves(self.layers)]
+        parts = [wrap(cache, ops) for cache in _leaves(self.layers + self.head_layers)]
         self.growing = [part for part in parts if isinstance(part, Rows)]
         self.stateful: list[Stateful] = [part for part in parts if not isinstance(part, Rows)]
 
@@ -98,7 +101,7 @@ class SequenceCache:
         if not self.stateful:
             return Mark(min(limit, self.length), ())
         position = max((at for at in self.marks if at <= limit), default=0)
-        return self.marks.get(position) or SequenceCache(self._make_layers, self._ops).mark()
+        return self.marks.get(position) or self._blank().mark()
 
     def rewind(self, mark: Mark) -> None:
         for rows in self.growing:
@@ -118,7 +121,7 @@ class SequenceCache:
 
     def fork(self, mark: Mark) -> "SequenceCache":
         """A copy that ends at the mark. This cache stays as it is."""
-        fork = SequenceCache(self._make_layers, self._ops)
+        fork = self._blank()
         for own, copied in zip(self.growing, fork.growing, strict=True):
             if buffers := own.arrays():
                 copied.fill(*buffers, rows=own.rows_at(mark.position))

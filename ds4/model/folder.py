@@ -11,7 +11,7 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from ds4.errors import ModelError
-from ds4.model.config import context_length, read_config, read_json
+from ds4.model.config import context_length, head_kind, read_config, read_json
 from ds4.model.hub import fetch
 from ds4.model.weight_files import find_weight_files, gguf_error
 
@@ -39,11 +39,16 @@ def default_model() -> str:
     return METAL_DEFAULT if mx.metal.is_available() else CPU_DEFAULT
 
 
-def find_model(name: str | None, trust_remote_code: bool) -> ModelFolder:
+def find_model(name: str | None, trust_remote_code: bool, *, or_head: bool = False) -> ModelFolder:
     """Open a folder, or else a hub model, which is downloaded if need be. Reads no weights."""
     name, path = _locate(default_model() if name is None else name, trust_remote_code)
     weight_files = find_weight_files(path)
     config = read_config(path, trust_remote_code)
+    if head_kind(config) and not or_head:
+        raise ModelError(
+            f"{name} is a draft head, not a whole model; "
+            "give it with --draft-model and --spec-type auto, beside the model it was made for"
+        )
     return ModelFolder(
         name=name,
         path=path,

@@ -2,7 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -38,6 +39,25 @@ class Hooks:
         if self.rows is not None:
             hidden = hidden.flatten(0, 1)[self.rows][None]
         return stock(norm, hidden, *rest)
+
+
+class Taps:
+    """Keeps what some of a model's layers give out in a pass."""
+
+    def __init__(self, model: nn.Module, layers: Sequence[int]) -> None:
+        self._layers = layers
+        self._outputs: dict[int, mx.array] = {}
+        for index in set(layers):
+            _intercept(model.layers[index], partial(self._keep, index))
+
+    def take(self) -> list[mx.array]:
+        outputs, self._outputs = self._outputs, {}
+        return [outputs[index] for index in self._layers]
+
+    def _keep(self, index: int, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = stock(*args, **kwargs)
+        self._outputs[index] = output[0] if isinstance(output, tuple) else output
+        return output
 
 
 def _attention(

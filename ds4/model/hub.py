@@ -14,7 +14,7 @@ from huggingface_hub import (
 from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
 from ds4.errors import ModelError
-from ds4.model.config import read_config
+from ds4.model.config import head_kind, read_config, read_json
 from ds4.model.weight_files import INDEX, choose_weight_files, find_weight_files
 
 logger = logging.getLogger(__name__)
@@ -61,6 +61,9 @@ def _usable_snapshot(name: str) -> Path | None:
     folder = Path(config).parent
     try:
         find_weight_files(folder)
+        # A head borrows its target's vocabulary.
+        if head_kind(read_json(Path(config))):
+            return folder
     except ModelError:
         return None
     has_vocabulary = any(any(folder.glob(pattern)) for pattern in _VOCABULARIES)

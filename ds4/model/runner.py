@@ -13,7 +13,8 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from ds4.kernels.ops import Ops
 from ds4.model.cache import Mark, SequenceCache
-from ds4.model.hooks import Hooks
+from ds4.model.heads.head import Head
+from ds4.model.hooks import Hooks, Taps
 from ds4.model.layer_state import Window
 from ds4.model.span import Span, Step
 from ds4.model.views import Batch
@@ -37,8 +38,9 @@ class Packing(Enum):
 class Runner:
     def __init__(self, model: nn.Module, ops: Ops) -> None:
         self.ops = ops
-        self._model: Any = model
+        self.model: Any = model
         self._hooks = Hooks(model)
+        self.head: Head | None = None
         self._captures = False
         """Whether one pass can give every layer's state inside a span."""
         self.packing = Packing.NONE
@@ -46,7 +48,7 @@ class Runner:
         caches = [self.new_cache() for _ in _PROBE]
         expected = mx.concatenate(
             [
-                self._model(mx.array([tokens]), cache=cache.layers)[0, -2:]
+                self.model(mx.array([tokens]), cache=cache.layers)[0, -2:]
                 for tokens, cache in zip(_PROBE, caches, strict=True)
             ]
         )
@@ -58,7 +60,16 @@ class Runner:
                 break
 
     def new_cache(self) -> SequenceCache:
-        return SequenceCache(partial(make_prompt_cache, self._model), self.ops)
+        make_head = list if self.head is None else self.head.make_cache
+        return SequenceCache(partial(make_prompt_cache, self.model), self.ops, make_head)
+
+    def attach(self, head: Head) -> None:
+        """Every pass then fills the head's layers too. Earlier caches lack them, and are void."""
+        assert self.head is None, "a cache has room for one head"
+        self.head, self._taps = head, Taps(self.model, head.taps)
+        cache = self.new_cache()
+        mx.eval(self.forward([Span(cache, _PROBE[0], 0)]).state)
+        self.footprint = cache.footprint()
 
     def forward(self, spans: Sequence[Span]) -> Step:
         """If this raises, each cache is good only for a rewind to one of its marks."""
@@ -133,6 +144,7 @@ class Runner:
     def _pass(self, spans: list[Span]) -> Step:
         batch = Batch(spans, self.ops, routes=self.packing is Packing.ROUTED)
         tokens = _tokens(spans)
+        tokens = tokens[:, None] if batch.packed else tokens[None]
         wanted = [
             row
             for span, (_, end) in zip(spans, batch.bounds, strict=True)
@@ -142,12 +154,13 @@ class Runner:
         picks = self._packs and self._hooks.picks_rows
         self._hooks.rows = rows if picks else None
         try:
-            logits = self._model(
-                tokens[:, None] if batch.packed else tokens[None],
-                cache=spans[0].cache.layers if self._is_stock(batch) else batch.views(),
+            logits = self.model(
+                tokens, cache=spans[0].cache.layers if self._is_stock(batch) else batch.views()
             ).flatten(0, 1)
         finally:
             self._hooks.rows = None
+        if self.head is not None:
+            self.head.fill(batch, tokens, self._taps.take())
         if rows is not None and not picks:
             logits = logits[rows]
         for span in spans:
@@ -185,7 +198,7 @@ class Runner:
     def _can_capture(self) -> bool:
         cache = self.new_cache()
         batch = Batch([Span(cache, [0])], self.ops, routes=self.packing is Packing.ROUTED)
-        self._model(mx.array([[0]]), cache=batch.views())
+        self.model(mx.array([[0]]), cache=batch.views())
         return all(
             isinstance(part, Window) or id(part.cache) in batch.captured for part in cache.stateful
         )

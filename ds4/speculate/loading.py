@@ -4,15 +4,19 @@ import logging
 from collections.abc import Iterator
 
 from ds4.errors import ModelError
+from ds4.model.config import head_kind
 from ds4.model.folder import ModelFolder, find_model
+from ds4.model.heads.loading import attach_dflash, attach_mtp
 from ds4.model.loading import load_model
 from ds4.model.runner import Runner
 from ds4.model.tokenizer import load_tokenizer
 from ds4.model.tuning import tune
 from ds4.settings import Settings
 from ds4.speculate import ngrams
+from ds4.speculate.dflash import DFlashDrafter
 from ds4.speculate.draft_model import DraftModel
 from ds4.speculate.drafter import Drafter
+from ds4.speculate.mtp import MtpDrafter
 from ds4.speculate.ngrams import Lookup
 from ds4.speculate.pool import NgramPool
 
@@ -32,7 +36,7 @@ def _drafters(target: ModelFolder, runner: Runner, settings: Settings) -> Iterat
             case "auto":
                 yield Lookup("ngram", ngrams.longest_match, ngrams.LONGEST_MATCH)
                 if options.draft_model is not None:
-                    yield _draft_model(target, runner, settings)
+                    yield _recognised(target, runner, settings)
             case "ngram-simple":
                 yield Lookup(kind, ngrams.latest, options.ngram_simple)
             case "ngram-map-k":
@@ -43,6 +47,27 @@ def _drafters(target: ModelFolder, runner: Runner, settings: Settings) -> Iterat
                 yield NgramPool(options.ngram_mod)
             case "draft-model":
                 yield _draft_model(target, runner, settings)
+            case "draft-mtp":
+                yield MtpDrafter(attach_mtp(_head_folder(target, settings), runner), runner.ops)
+            case "draft-dflash":
+                head = attach_dflash(_head_folder(target, settings), runner)
+                yield DFlashDrafter(head, runner.ops)
+
+
+def _head_folder(target: ModelFolder, settings: Settings) -> ModelFolder:
+    name = settings.speculation.draft_model
+    return target if name is None else find_model(name, settings.trust_remote_code, or_head=True)
+
+
+def _recognised(target: ModelFolder, runner: Runner, settings: Settings) -> Drafter:
+    folder = _head_folder(target, settings)
+    match head_kind(folder.config):
+        case "mtp":
+            return MtpDrafter(attach_mtp(folder, runner), runner.ops)
+        case "dflash":
+            return DFlashDrafter(attach_dflash(folder, runner), runner.ops)
+        case None:
+            return _draft_model(target, runner, settings)
 
 
 def _draft_model(target: ModelFolder, runner: Runner, settings: Settings) -> DraftModel:

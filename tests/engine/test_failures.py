@@ -28,7 +28,7 @@ def test_after_an_error_half_way_through_the_model_a_retry_resumes_and_is_right(
     drive, architecture, overlap, monkeypatch
 ):
     driver = drive(architecture)
-    last_layer = driver.loop._stepper._runner._model.layers[-1]
+    last_layer = driver.loop._stepper._runner.model.layers[-1]
     stock, calls = type(last_layer).__call__, []
 
     def fail_once(layer, *args, **kwargs):
