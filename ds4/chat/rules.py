@@ -2,8 +2,8 @@
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from types import SimpleNamespace
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -21,6 +21,7 @@ from ds4.errors import RequestError
 
 _GAP = r"/[ \n]{1,4}/?"
 """Room for the whitespace around markers, too small to get lost in."""
+_ANY_OBJECT = {"type": "object"}
 _SPECIAL = b"\xff"
 """llguidance's prefix for a token that no text can match."""
 
@@ -60,7 +61,11 @@ class RuleMaker:
             header = style.answer_header if style and opening.start != "answering" else ""
             options.append(f"{quote(header)} {content}")
         if habits and draft.may_call and (demands or any(tool.strict for tool in chat.tools)):
-            tools = [tool for tool in chat.tools if choice.name in (None, tool.name)]
+            tools = [
+                tool if tool.strict or required else replace(tool, parameters=_ANY_OBJECT)
+                for tool in chat.tools
+                if choice.name in (None, tool.name)
+            ]
             rule = self._calls(grammar, habits.format, tools, single=single_call)
             calls = self._compile(grammar.text(rule))
             options.append(rule)
@@ -111,7 +116,7 @@ class RuleMaker:
                 if tool.strict:
                     message = f"unsupported schema in the tool {tool.name!r}: {error}"
                     raise RequestError(message, "tools") from None
-                rules.append(format.call_rule(grammar, tool.name, {}))
+                rules.append(format.call_rule(grammar, tool.name, _ANY_OBJECT))
         return format.calls_rule(grammar, rules, single=single)
 
     def _compile_anew(self, lark: str) -> LLMatcher:
@@ -137,7 +142,7 @@ class RuleMaker:
         for id, spelling in enumerate(tokens):
             if id in special or not spelling:
                 tokens[id] = _SPECIAL + (spelling or f"<[{id}]>".encode())
-        source = _TrieSource(self._encode, tokens=tokens, eos_token_id=stops[0], bos_token_id=None)
+        source = _TrieSource(tokens, stops[0], self._encode)
         return LLTokenizer(
             TokenizerWrapper(source), eos_token=stops, slices=LLTokenizer.json_slices()
         )
@@ -152,15 +157,17 @@ class RuleMaker:
         return np.packbits(bits, bitorder="little").view(np.int32)
 
 
-class _TrieSource(SimpleNamespace):
+@dataclass
+class _TrieSource:
     """A tokenizer in the shape that llguidance reads."""
 
-    def __init__(self, encode: Callable[[str], list[int]], **fields: object) -> None:
-        super().__init__(encode=encode, **fields)
+    tokens: list[bytes]
+    eos_token_id: int
+    encode: Callable[[str], list[int]]
+    bos_token_id: None = None
 
     def __call__(self, text: bytes) -> list[int]:
-        tokens: list[int] = self.encode(text.decode())
-        return tokens
+        return self.encode(text.decode())
 
 
 def _cause(error: str) -> str:

@@ -7,7 +7,9 @@ from datetime import datetime
 from typing import Any
 
 import jinja2
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from ds4.chat.tokenizer import Tokenizer
@@ -19,6 +21,7 @@ Entry = dict[str, Any]
 """A message or a tool, as templates take it."""
 
 CHATML_END = "<|im_end|>"
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 _CHATML = (
     "{% for message in messages %}"
     "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
@@ -90,6 +93,16 @@ class Template:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Most of a render goes into vetting these look-ups, which only ever yield data.
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        if issubclass(type(obj), (Namespace, LoopContext)) and not attribute.startswith("_"):
+            value = getattr(obj, attribute, None)
+            if type(value) in (str, int, bool):
+                return value
+        return super().getattr(obj, attribute)
+
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         # Templates written for llama.cpp keep queues in lists.
         queues = type(obj) is list and attr in ("append", "pop")

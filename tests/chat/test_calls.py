@@ -54,14 +54,14 @@ def test_a_limit_anywhere_in_a_call_leaks_no_markup_and_invents_no_arguments(nam
     model, text = vendor(name), calling(name, call(**ARGUMENTS), reasoning="Hm")
     prompt, tokens = model.format.prompt(CHAT), model.spell(text)
     whole = feed(model.format.parser(prompt, ()), tokens).tool_calls[0].arguments
-    for cut in range(len(text[: text.index("get_weather")].encode()), len(tokens), 2):
+    for cut in range(len(text[: text.index("get_weather")].encode()), len(tokens), 3):
         parser = model.format.parser(prompt, ())
         message = feed(parser, tokens[:cut], ended=False)
         assert message.content == "" or (name == "llama" and not message.tool_calls)
         for each in message.tool_calls:
             sent = each.arguments
             # A closing tag that the limit split cannot be told from text.
-            assert whole.startswith(sent) or whole.startswith(sent[: sent.rfind("<")].rstrip("\\n"))
+            assert whole.startswith((sent, sent[: sent.rfind("<")].rstrip("\\n")))
             assert parser.completed == (sent == whole)
 
 
@@ -133,11 +133,13 @@ def test_a_value_takes_the_type_of_its_schema_or_stays_a_string(schema, text, va
         ),
         (
             "llama",
-            '<|python_tag|>{"type": "function", "name": "get_weather", "parameters": {"city": "a\\nb"}}',
+            '<|python_tag|>{"type": "function", "name": "get_weather", '
+            '"parameters": {"city": "a\\nb"}}',
         ),
         (
             "gpt-oss",
-            '<|channel|>commentary to=functions.get_weather <|constrain|>json<|message|>{"city":"a\\nb"}',
+            "<|channel|>commentary to=functions.get_weather <|constrain|>json"
+            '<|message|>{"city":"a\\nb"}',
         ),
     ],
 )

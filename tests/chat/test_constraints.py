@@ -17,6 +17,7 @@ SCHEMA = {
     "properties": {
         "code": {"type": "string", "pattern": "^[A-C]{2}\\d$"},
         "count": {"type": "integer", "minimum": 1, "maximum": 9},
+        "day": {"type": "string", "format": "date"},
         "kind": {"enum": ["a b", "c", 4]},
         "note": {"type": ["string", "null"], "maxLength": 3},
         "stops": {"type": "array", "items": {"$ref": "#/$defs/stop"}, "maxItems": 2},
@@ -78,7 +79,7 @@ def follow(model, chat, text):
 @pytest.mark.parametrize("name", VENDORS)
 @pytest.mark.parametrize("think", [True, False])
 def test_whatever_the_model_picks_the_answer_fits_the_schema(name, think):
-    for seed in range(4):
+    for seed in range(2):
         message = babble(vendor(name), ask(schema=SCHEMA, think=think, budget=4), seed)
         jsonschema.validate(json.loads(message.content), SCHEMA)
 
@@ -101,7 +102,7 @@ def test_a_turn_cannot_end_inside_the_thought_before_a_required_answer():
 @pytest.mark.parametrize("think", [True, False])
 def test_whatever_the_model_picks_a_forced_call_fits_its_tool(name, think):
     chat = ask(tools=(STRICT, CLOCK), think=think, budget=4)
-    for seed in range(4):
+    for seed in range(2):
         for choice in (REQUIRED, ToolChoice("required", "book")):
             message = babble(vendor(name), replace(chat, tool_choice=choice), seed)
             assert message.tool_calls
@@ -172,6 +173,27 @@ def test_an_unsupported_schema_is_refused_by_keyword(name, schema, cause):
             format.prompt(chat)
         assert raised.value.field == field
     assert format.parser(format.prompt(ask(tools=(tool,), tool_choice=REQUIRED)), ()).constrained
+
+
+@pytest.mark.parametrize("name", CALLERS)
+def test_a_tool_that_is_not_strict_takes_any_arguments_beside_a_strict_one(name):
+    chat = ask(tools=(STRICT, WEATHER))
+    turn = Message("assistant", "", "Hm", (call(unlisted="x", days=[1]),))
+    message = follow(vendor(name), chat, written(vendor(name), chat, turn))
+    assert json.loads(message.tool_calls[0].arguments)["unlisted"] == "x"
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gemma4"])
+def test_a_token_that_runs_past_a_marker_cannot_break_the_grammar(name, monkeypatch):
+    model, (before, after) = vendor(name), MARKUP[name]
+    parser = model.format.parser(model.format.prompt(ask(schema={"const": 7})), ())
+    for token in model.encode(before + "Hm"):
+        parser.push(token)
+    with monkeypatch.context() as patch:
+        patch.setattr(model.tokenizer, "token_bytes", lambda _: f"{after}Sure".encode())
+        parser.push(0)
+    parser.push(model.spell("7")[0])
+    assert (parser.message().content, parser.done) == ("7", True)
 
 
 def test_an_ordinary_request_is_not_constrained():

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from ds4.chat.conversation import Chat, Message, Thinking, Tool, ToolCall
+from ds4.chat.conversation import Chat, Message, Tool, ToolCall
 from ds4.chat.entries import tool_entry
 from ds4.errors import ModelError, RequestError
 from tests.chat.replies import TOOLS, ask, call, extend, results
@@ -169,7 +169,7 @@ def test_a_refusal_names_the_field_and_the_cause(chat, field, cause):
         "{% if m.content == 'bad' %}{{ raise_exception('Not that word') }}{% endif %}{% endfor %}"
     )
     with pytest.raises(RequestError, match=cause) as raised:
-        custom(template).format.prompt(replace(chat, thinking=Thinking()))
+        custom(template).format.prompt(chat)
     assert raised.value.field == field
 
 
@@ -178,7 +178,8 @@ def test_a_broken_template_fails_at_load():
         custom("\n{% for %}")
 
 
-def test_a_template_cannot_reach_python():
-    model = custom("{{ messages.__class__.__mro__ }}")
+@pytest.mark.parametrize("target", ["messages", "messages[0]", "namespace()"])
+def test_a_template_cannot_reach_python(target):
+    model = custom("{{ " + target + ".__class__.__mro__ }}")
     with pytest.raises(RequestError, match="unsafe"):
         model.format.prompt(ask())

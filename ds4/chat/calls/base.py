@@ -92,7 +92,7 @@ class CallFormat(ABC):
 
     @abstractmethod
     def call_rule(self, grammar: Grammar, name: str, parameters: Schema) -> str:
-        """The grammar of the text between `open` and `close`. An empty schema allows anything."""
+        """The grammar of the text between `open` and `close`."""
 
     def _read_closed_call(self, site: CallSite) -> Reading[bool]:
         if not (yield from self.read_call(site)):

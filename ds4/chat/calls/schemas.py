@@ -23,6 +23,17 @@ _ASSERTIONS = frozenset(
     unevaluatedProperties""".split()  # noqa: SIM905
 )
 _MOST_BRANCHES = 256
+_DATE = (
+    r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+    r"|\d\d(0[48]|[2468][048]|[13579][26])-02-29"
+)
+_TIME = r"([01]\d|2[0-3])(:[0-5]\d){2}(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"({_DATE})T{_TIME}",
+    "uuid": "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}",
+}
 
 
 def json_type(value: object) -> str | None:
@@ -115,12 +126,15 @@ def bounds(branch: Schema, low: str, high: str) -> tuple[int, int | None]:
 
 def raw_string_rule(grammar: Grammar, branch: Schema, end: str) -> str:
     """A string that stands unescaped, and the marker that ends it."""
-    refuse_others(branch, "pattern", "minLength", "maxLength")
+    format = _FORMATS.get(str(branch.get("format")))
+    refuse_others(branch, "pattern", "minLength", "maxLength", "format" if format else "")
     shortest, longest = bounds(branch, "minLength", "maxLength")
     conditions = [
         regex(f"(?s:.{{{shortest},{'' if longest is None else longest}}})"),
         f"~(/(?s:.*)/ {quote(end.strip())} /(?s:.*)/)",
     ]
+    if format:
+        conditions.append(regex(format))
     if "pattern" in branch:
         conditions.append(regex(_whole_match(branch["pattern"])))
     return grammar.lexeme(f"({' & '.join(conditions)}) {quote(end)}")

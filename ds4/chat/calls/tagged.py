@@ -76,7 +76,7 @@ class TaggedCalls(CallFormat):
         return True
 
     def call_rule(self, grammar: Grammar, name: str, parameters: Schema) -> str:
-        if not parameters:
+        if set(parameters) <= {"type"}:
             key = r"/[a-zA-Z_][a-zA-Z0-9_.-]{0,63}/"
             arguments = f"({quote(self.key_open)} {key} {self._value_rule(grammar, {}, {})})*"
             return grammar.rule(f"{quote(self._head(name))} {arguments}")
