@@ -248,8 +248,8 @@ class Ops:
         """From [batch, tokens, width] to queries, keys and values, [batch, heads, tokens, size]."""
         norm, rope = self.rms_norm(block.attention_norm), self.rope(block.rotation)
         query, key, value = map(self.linear, (block.query, block.key, block.value))
-        query_norm = block.query_norm and self.rms_norm(block.query_norm)
-        key_norm = block.key_norm and self.rms_norm(block.key_norm)
+        query_norm = self.rms_norm(block.query_norm) if block.query_norm else None
+        key_norm = self.rms_norm(block.key_norm) if block.key_norm else None
 
         def heads(x: mx.array, head_norm: Layer | None = None) -> mx.array:
             x = mx.unflatten(x, -1, (-1, block.head_size))

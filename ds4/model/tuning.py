@@ -32,7 +32,8 @@ def tune(model: Module, ops: Ops) -> None:
     for module, methods in changes:
         if methods:
             vars(module).update(methods)
-            module.__class__ = _calling_instance(type(module))
+            stock: type = type(module)
+            module.__class__ = _calling_instance(stock)
 
 
 @cache

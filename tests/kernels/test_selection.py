@@ -136,7 +136,7 @@ class TestTheCache:
         assert build.library_path(AVX2) in paths
         (build.SOURCES / "kernels" / "simd.h").write_text("// changed")
         paths.add(build.library_path(AVX2))
-        monkeypatch.setattr(build.mx, "__version__", "0.0")
+        monkeypatch.setattr(build.metadata, "version", lambda _: "0.0")
         assert len({*paths, build.library_path(AVX2)}) == 4
 
 

@@ -56,7 +56,7 @@ def load_kernels(isa: InstructionSet) -> ModuleType:
 
 
 def library_path(isa: InstructionSet) -> Path:
-    versions = (mx.__version__, metadata.version("nanobind"), sysconfig.get_config_var("SOABI"))
+    versions = (*map(metadata.version, ("mlx", "nanobind")), sysconfig.get_config_var("SOABI"))
     digest = hashlib.sha256(repr((versions, _FLAGS, isa.features)).encode())
     for source in sorted([*SOURCES.glob("*/*.cpp"), *SOURCES.glob("*/*.h")]):
         digest.update(source.name.encode() + b"\0" + source.read_bytes())
