@@ -15,7 +15,7 @@ from typing import Any
 from ds4.bench import flags
 from ds4.bench.client import Client, Endpoint
 from ds4.bench.comparison import compare
-from ds4.bench.launch import ds4_command, launch
+from ds4.bench.launch import ds4_command, interrupt, launch
 from ds4.bench.plan import QUICK, Plan
 from ds4.bench.render import page, terminal
 from ds4.bench.report import Report
@@ -30,8 +30,7 @@ _INTERRUPTED = 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = flags.parse(sys.argv[1:] if arguments is None else arguments)
-    # Taken as Ctrl-C, so that a server started here is stopped too.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    previous = signal.signal(signal.SIGTERM, interrupt)
     try:
         return {"server": _server, "engine": _engine, "compare": _compare}[options.mode](options)
     except Ds4Error as error:

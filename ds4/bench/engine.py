@@ -12,8 +12,10 @@ from ds4.chat.conversation import Chat, Message
 from ds4.chat.format import ChatFormat
 from ds4.kernels.selection import select_ops
 from ds4.model import device
+from ds4.model.fit import memory_budget
 from ds4.model.folder import find_model
 from ds4.model.loading import load_model
+from ds4.model.quantized import quantize_caches
 from ds4.model.rehearsal import rehearse
 from ds4.model.runner import Runner
 from ds4.model.tokenizer import load_tokenizer
@@ -30,7 +32,8 @@ def run_sweep(settings: Settings, sweep: Sweep) -> Iterator[Frontier]:
     """Bad input raises here. The work is done as the rows are read."""
     path = sweep.prompt_file or sweep.chat_prompt_file
     text = read_prompt(path) if path else None
-    folder = find_model(settings.model, settings.trust_remote_code)
+    memory = memory_budget(settings)
+    folder = find_model(settings.model, settings.trust_remote_code, memory=memory)
     frontiers = list(sweep.within(folder.context).frontiers())
     end = frontiers[-1]
     if folder.context and end > folder.context:
@@ -38,7 +41,9 @@ def run_sweep(settings: Settings, sweep: Sweep) -> Iterator[Frontier]:
 
     tokenizer = load_tokenizer(folder.path, settings.trust_remote_code)
     ops = select_ops(settings)
-    module = load_model(folder, settings.trust_remote_code).module
+    module = load_model(folder, settings.trust_remote_code, memory).module
+    if settings.kv_bits:
+        quantize_caches(module, settings.kv_bits, folder.name)
     tune(module, ops)
     runner = Runner(module, ops)
 

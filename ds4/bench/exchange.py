@@ -46,8 +46,10 @@ class Reply:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int | None
-    drafted_tokens: int = 0
+    drafted_tokens: int | None = None
     """Accepted drafts, where the server reports them."""
+    pooled_tokens: int | None = None
+    """Drafts that drew on earlier requests, accepted or not, where the server reports them."""
     model: str | None = None
     fingerprint: str | None = None
 
@@ -79,7 +81,14 @@ class Reply:
 
     @property
     def buffered(self) -> bool:
-        return self.completion_tokens > _MOST_TOKENS_PER_CHUNK * self.chunks
+        steps = self.completion_tokens - (self.drafted_tokens or 0)
+        return steps > _MOST_TOKENS_PER_CHUNK * self.chunks
+
+    @property
+    def drafted_percent(self) -> float | None:
+        if self.drafted_tokens is None or not self.completion_tokens:
+            return None
+        return 100 * self.drafted_tokens / self.completion_tokens
 
     @property
     def thought(self) -> bool:

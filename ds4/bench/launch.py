@@ -1,6 +1,7 @@
 """Runs a server on a free loopback port for the length of a block."""
 
 import contextlib
+import signal
 import socket
 import subprocess
 import sys
@@ -19,6 +20,13 @@ _HOST = "127.0.0.1"
 class Launched:
     endpoint: Endpoint
     pid: int
+
+
+def interrupt(number: int, frame: object) -> None:
+    """A SIGTERM handler that acts as Ctrl-C, so that launched servers are stopped too."""
+    # `timeout` sends the signal twice, and the second would cut the clean-up short.
+    signal.signal(number, lambda *_: None)
+    raise KeyboardInterrupt
 
 
 def ds4_command(flags: Sequence[str]) -> list[str]:

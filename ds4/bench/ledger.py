@@ -10,6 +10,8 @@ from ds4.bench.report import Finding, Request, Standing
 # Two unique prompts may still begin with the same few digits.
 CHANCE_TOKENS = 8
 _PHRASE_WORDS = 6
+# A reply with fewer distinct phrases than this is going round in a loop.
+_LOOP_SHARE = 0.6
 
 
 class Ledger:
@@ -21,19 +23,25 @@ class Ledger:
         self._unparsed_file = folder / "unparsed-reply.txt"
         self._phrases: set[tuple[str, ...]] = set()
         self._buffered = 0
+        self._looped = 0
 
     def staleness(self, reply: Reply, head_tokens: int) -> str | None:
         """Why a reply to a unique prompt does not count as fresh, if it does not."""
         if (reply.cached_tokens or 0) > head_tokens + CHANCE_TOKENS:
             return "the server had more of the prompt cached than the template's fixed head"
+        if reply.pooled_tokens is not None:
+            return "the server drafted from earlier requests" if reply.pooled_tokens else None
         phrases = _phrases(reply)
-        known = 2 * len(phrases & self._phrases) > len(phrases)
+        known = 2 * len(self._phrases.intersection(phrases)) > len(phrases)
         if known and (self.replays or reply.drafted_tokens):
             return "the reply repeats earlier ones, from which the server may have drafted it"
         return None
 
     def add(self, reply: Reply, standing: Standing, problem: str | None = None) -> None:
-        self._phrases |= _phrases(reply)
+        phrases = _phrases(reply)
+        self._phrases.update(phrases)
+        if standing == "fresh" and reply.drafted_tokens:
+            self._looped += len(set(phrases)) < _LOOP_SHARE * len(phrases)
         self._buffered += reply.buffered
         self.requests.append(
             Request(
@@ -43,6 +51,7 @@ class Ledger:
                 prompt_tokens=reply.prompt_tokens,
                 cached_tokens=reply.cached_tokens,
                 completion_tokens=reply.completion_tokens,
+                drafted_tokens=reply.drafted_tokens,
                 first_token_seconds=round(reply.first_token_seconds, 6),
                 last_token_seconds=round(reply.last_at - reply.sent_at, 6),
                 total_seconds=round(reply.total_seconds, 6),
@@ -75,12 +84,18 @@ class Ledger:
                 " decode rate. The server, or a proxy before it, may be holding the stream back."
             )
             found.append(Finding(code="buffered", text=text))
+        if self._looped:
+            text = (
+                f"In {self._looped} of the fresh replies the model repeated itself and the server"
+                " drafted the repetition. Their decode rates are higher than ordinary text's."
+            )
+            found.append(Finding(code="looped", text=text))
         return found
 
     def _problems(self, standing: Standing) -> Counter[str | None]:
         return Counter(each.problem for each in self.requests if each.standing == standing)
 
 
-def _phrases(reply: Reply) -> set[tuple[str, ...]]:
+def _phrases(reply: Reply) -> list[tuple[str, ...]]:
     words = f"{reply.reasoning} {reply.answer}".split()
-    return {tuple(words[i : i + _PHRASE_WORDS]) for i in range(len(words) - _PHRASE_WORDS + 1)}
+    return [tuple(words[i : i + _PHRASE_WORDS]) for i in range(len(words) - _PHRASE_WORDS + 1)]

@@ -96,6 +96,7 @@ class Request(_Stored):
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     completion_tokens: int | None = None
+    drafted_tokens: int | None = None
     first_token_seconds: float | None = None
     last_token_seconds: float | None = None
     total_seconds: float | None = None

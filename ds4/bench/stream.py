@@ -16,10 +16,11 @@ class Usage(BaseModel):
 
 
 class _Timings(BaseModel):
-    """llama-server's extension."""
+    """llama-server's extension, and ds4's addition to it."""
 
     cache_n: NonNegativeInt | None = None
     draft_n_accepted: NonNegativeInt | None = None
+    draft_n_pooled: NonNegativeInt | None = None
 
 
 class _Delta(BaseModel):
@@ -112,7 +113,8 @@ class Stream:
             prompt_tokens=usage.prompt_tokens,
             completion_tokens=usage.completion_tokens,
             cached_tokens=cached,
-            drafted_tokens=self._timings.draft_n_accepted or 0,
+            drafted_tokens=self._timings.draft_n_accepted,
+            pooled_tokens=self._timings.draft_n_pooled,
             model=opening.model,
             fingerprint=opening.system_fingerprint,
         )

@@ -11,10 +11,11 @@ import mlx.core as mx
 import psutil
 
 from ds4.bench import machine
+from ds4.bench.launch import interrupt
 from ds4.errors import Ds4Error
 from ds4.model.folder import find_model
 from ds4.paths import cache_folder
-from scripts.performance import throughput, turns
+from scripts.performance import speculation, throughput, turns
 from scripts.performance.results import HEADER
 from scripts.performance.stage import FULL, FULL_ON_CPU, SMOKE, Stage
 
@@ -22,6 +23,7 @@ PARTS = {
     "llama": throughput.llama,
     "streams": throughput.streams,
     "schema": throughput.schema,
+    "speculation": speculation.speculation,
     "cliff": turns.cliff,
     "next-turn": turns.next_turn,
     "mlx-lm": throughput.mlx_lm,
@@ -73,8 +75,7 @@ def measure(stage: Stage, parts: list[str]) -> tuple[list[str], list[str], bool]
 
 def main() -> int:
     options = parse()
-    # Taken as Ctrl-C, so that the servers are stopped too.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, interrupt)
     facts = machine.describe()
     work = (options.work or cache_folder() / "performance").resolve()
     work.mkdir(parents=True, exist_ok=True)

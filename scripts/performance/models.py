@@ -21,13 +21,14 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _THINK_MARKERS = {"<repo_name>": "<think>", "<reponame>": "</think>"}
 
 # Big enough that a prefill of 300 tokens takes far longer than a request's HTTP and rendering.
+# Attention is narrow, or stock MLX on a CPU would need minutes for the longest context.
 _SCRIPTED_SHAPE = {
-    "hidden_size": 512,
+    "hidden_size": 256,
     "intermediate_size": 1536,
     "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 64,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
     "max_position_embeddings": 8192,
 }
 

@@ -49,7 +49,7 @@ class Peer:
 
     def check_answer(self) -> None:
         """Also the warm-up. Short, as stock MLX on a CPU takes seconds for a few words."""
-        [reply] = self.send(Prompt("The capital of France is", 6, ignore_eos=False))
+        [reply] = self.send(Prompt("Italy: Rome\nSpain: Madrid\nFrance:", 4, ignore_eos=False))
         if "Paris" not in reply.answer:
             raise BenchError(f"{self.name} says the capital of France is {reply.answer!r}")
 

@@ -27,6 +27,7 @@ class Sizes:
     short_prompt: int = 16
     stock_prompt: int = 256
     stock_reply: int = 128
+    memory_prompt: int = 2048
     contexts: tuple[int, ...] = (512, 1024, 2048, 4096)
     answer: int = 300
     pause_seconds: float = 3.0
@@ -34,7 +35,7 @@ class Sizes:
 
 FULL = Sizes()
 # Without Metal, stock MLX runs a 4-bit model at a few tokens a second, prefill included.
-FULL_ON_CPU = Sizes(stock_prompt=24, stock_reply=12)
+FULL_ON_CPU = Sizes(stock_prompt=24, stock_reply=12, memory_prompt=128)
 SMOKE = Sizes(
     repeats=1,
     slow_repeats=1,
@@ -43,6 +44,7 @@ SMOKE = Sizes(
     short_prompt=10,
     stock_prompt=10,
     stock_reply=4,
+    memory_prompt=10,
     contexts=(96,),
     answer=12,
     pause_seconds=0.5,
@@ -65,9 +67,13 @@ class Stage:
     def model(self) -> Path:
         return self.chosen_model or models.smollm2_4bit(self.work)
 
-    def ds4(self, model: Path, kernels: str = "auto") -> contextlib.AbstractContextManager[Peer]:
-        flags = ["-m", str(model), "--kernels", kernels, "-t", str(self.threads)]
-        return self._serve(f"ds4-kernels-{kernels}", ds4_command(flags), model)
+    def ds4(
+        self, model: Path, kernels: str = "auto", speculation: str = "none"
+    ) -> contextlib.AbstractContextManager[Peer]:
+        """Speculation is off unless it is the subject, as it would flatter every other rate."""
+        flags = ["-m", str(model), "-t", str(self.threads)]
+        flags += ["--kernels", kernels, "--spec-type", speculation]
+        return self._serve(f"ds4-kernels-{kernels}-spec-{speculation}", ds4_command(flags), model)
 
     def mlx_lm(self, model: Path) -> contextlib.AbstractContextManager[Peer]:
         command = [sys.executable, "-m", "mlx_lm", "server", "--model", str(model)]

@@ -13,7 +13,7 @@ from scripts.performance.peer import Peer, known
 from scripts.performance.results import Result, interleaved
 from scripts.performance.stage import Stage
 
-_STREAMS = 8
+STREAMS = 8
 
 # It cannot close within the limit, and short strings keep the mask changing from token to token.
 _PERSON = {
@@ -61,15 +61,15 @@ def streams(stage: Stage) -> Iterator[Result]:
 
     with stage.ds4(stage.model) as ours:
         ours.check_answer()
-        together = partial(rate, ours, _STREAMS)
+        together = partial(rate, ours, STREAMS)
         many, one = interleaved(sizes.repeats, together, partial(rate, ours, 1))
-        yield Result(f"Total of {_STREAMS} streams against one stream", "tok/s", many, one, 2)
+        yield Result(f"Total of {STREAMS} streams against one stream", "tok/s", many, one, 2)
         # Stock MLX on a CPU would need minutes for each wave.
         if stage.has_metal:
             with stage.mlx_lm(stage.model) as theirs:
                 theirs.check_answer()
-                many, peer = interleaved(sizes.repeats, together, partial(rate, theirs, _STREAMS))
-            yield Result(f"Total of {_STREAMS} streams against mlx_lm.server", "tok/s", many, peer)
+                many, peer = interleaved(sizes.repeats, together, partial(rate, theirs, STREAMS))
+            yield Result(f"Total of {STREAMS} streams against mlx_lm.server", "tok/s", many, peer)
 
 
 def memory(stage: Stage) -> Iterator[Result]:
@@ -77,11 +77,11 @@ def memory(stage: Stage) -> Iterator[Result]:
     sizes, peaks = stage.sizes, []
     for start in (stage.ds4, stage.mlx_lm):
         with start(stage.model) as peer:
-            peer.send(Prompt(peer.text(sizes.prompt, seed=0), sizes.stock_reply))
+            peer.send(Prompt(peer.text(sizes.memory_prompt, seed=0), sizes.stock_reply))
             if (peak := peak_memory(peer.pid)) is None:
                 raise BenchError(f"the peak memory of {peer.name} cannot be read")
         peaks.append([peak])
-    label = f"Peak memory after a {sizes.prompt}-token prompt, against mlx_lm.server"
+    label = f"Peak memory after a {sizes.memory_prompt}-token prompt, against mlx_lm.server"
     yield Result(label, "bytes", peaks[0], peaks[1], at_most=1)
 
 

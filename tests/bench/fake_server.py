@@ -23,7 +23,8 @@ class Behavior:
     replays: bool = False
     """Skips the wait for a reply that it has given before."""
     same_story: bool = False
-    reports_drafts: bool = False
+    loops: bool = False
+    timings: dict | None = None
     claims_cached: bool = False
     streams_usage: bool = True
     strict: bool = False
@@ -98,8 +99,7 @@ class Handler(BaseHTTPRequestHandler):
             words = "".join(word for _, word in group)
             self.event(choices=[{"delta": {group[0][0]: words}} if chat else {"text": words}])
         time.sleep(behavior.chat_stall_seconds if chat and "story" in text else 0)
-        drafts = {"draft_n_accepted": len(pieces) if behavior.reports_drafts else 0}
-        self.event(choices=[{"delta": {}, "finish_reason": finish}], timings=drafts)
+        self.event(choices=[{"delta": {}, "finish_reason": finish}], timings=behavior.timings)
         if behavior.streams_usage:
             self.event(choices=[], usage=usage)
         self.wfile.write(b"data: [DONE]\n\n")
@@ -110,6 +110,7 @@ def script(text, body, behavior):
     thinks = behavior.thinks == "always" or (behavior.thinks == "when asked" and asked)
     chance = random.Random("" if behavior.same_story else text)
     words = [f"w{chance.randrange(10**6)} " for _ in range(body["max_tokens"] + 8)]
+    words = words[:2] * len(words) if behavior.loops else words
     pieces = [("reasoning_content", word) for word in words[:4]] if thinks else []
     if "capital of France" in text:
         pieces += [("content", f"{word} ") for word in behavior.capital.split(" ")]

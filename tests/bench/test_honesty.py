@@ -61,7 +61,8 @@ def test_replayed_history_is_called_out_and_kept_from_the_headline(tmp_path):
     ("fault", "cause"),
     [
         ({"claims_cached": True}, "more of the prompt cached"),
-        ({"same_story": True, "reports_drafts": True}, "may have drafted it"),
+        ({"same_story": True, "timings": {"draft_n_accepted": 9}}, "may have drafted it"),
+        ({"timings": {"draft_n_pooled": 1}}, "drafted from earlier requests"),
     ],
 )
 def test_a_reply_that_is_not_fresh_gives_no_figure(tmp_path, fault, cause):
@@ -72,9 +73,12 @@ def test_a_reply_that_is_not_fresh_gives_no_figure(tmp_path, fault, cause):
     assert column(report, "decode_rate") == [None, None]
 
 
-def test_drafts_of_new_text_are_fair(tmp_path):
-    with fake_server(reports_drafts=True) as server:
-        assert run(server.url, tmp_path, "length").count("fresh") == 2
+@pytest.mark.parametrize("loops", [False, True])
+def test_drafts_of_new_text_are_fair_but_a_loop_is_called_out(tmp_path, loops):
+    with fake_server(loops=loops, timings={"draft_n_accepted": 9}) as server:
+        report = run(server.url, tmp_path, "length")
+    assert report.count("fresh") == 2
+    assert ("looped" in findings(report)) == loops
 
 
 @pytest.mark.parametrize(

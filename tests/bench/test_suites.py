@@ -77,6 +77,17 @@ def test_a_first_turn_that_is_all_reasoning_is_asked_again_without(tmp_path):
     assert report.count("fresh") == 4
 
 
+def test_speculation_keeps_first_requests_apart_from_repeats(tmp_path):
+    def draft_repeats(handler, body):
+        drafts = 4 if body in handler.server.bodies[:-1] else 0
+        handler.server.behavior.timings = {"draft_n_accepted": 2 + drafts, "draft_n_pooled": drafts}
+
+    with fake_server(sabotage=draft_repeats) as server:
+        report = run(server.url, tmp_path, "speculation", reply_tokens=4)
+    assert column(report, "drafted_percent") == [25, 25, 25]
+    assert column(report, "warmed_drafted_percent") == [75, 75, 75]
+
+
 @pytest.mark.parametrize("gpu_bytes", [None, 5 << 30])
 def test_a_local_server_is_sampled_while_it_generates(tmp_path, gpu_bytes):
     with fake_server(gpu_bytes=gpu_bytes, token_seconds=0.006) as server:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ds4.bench.bench import Bench
 from ds4.bench.report import Section
-from ds4.bench.suites import cliff, concurrency, length, next_turn, sustained, thinking
+from ds4.bench.suites import cliff, concurrency, length, next_turn, speculation, sustained, thinking
 
 SUITES: dict[str, Callable[[Bench], Section]] = {
     "length": length.run,
@@ -12,5 +12,6 @@ SUITES: dict[str, Callable[[Bench], Section]] = {
     "thinking": thinking.run,
     "cliff": cliff.run,
     "next-turn": next_turn.run,
+    "speculation": speculation.run,
     "sustained": sustained.run,
 }

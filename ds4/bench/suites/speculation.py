@@ -1,0 +1,82 @@
+"""Decode on tasks that suit drafting badly and well, the first request apart from its repeat."""
+
+from ds4.bench import tasks
+from ds4.bench.bench import Bench
+from ds4.bench.exchange import Prompt, Reply, user
+from ds4.bench.figures import number, show
+from ds4.bench.report import Chart, Measure, Row, Section
+from ds4.bench.suites.tables import (
+    DECODE,
+    GENERATED,
+    NO_FIGURES,
+    medians,
+    series,
+    variant,
+    variants,
+)
+
+_TASKS = {"prose": tasks.story, "code edit": tasks.code_edit, "summary": tasks.summary}
+_DRAFTED = Measure(key="drafted_percent", label="From drafts", unit="%")
+_WARMED = [variant(measure, "warmed") for measure in (DECODE, _DRAFTED)]
+
+
+def run(bench: Bench) -> Section:
+    rows = [_measure(bench, task) for task in _TASKS]
+    return Section(
+        suite="speculation",
+        title="Speculation",
+        method="Each task is a unique request, answered to its natural end or its limit, and then"
+        " sent again. A repeat may be drafted from the first answer, so it is warmed.",
+        row_title="Task",
+        measures=[GENERATED, DECODE, _DRAFTED, *_WARMED],
+        rows=rows,
+        charts=[
+            Chart(
+                title="Decode by task",
+                sentence=_against_prose(rows),
+                categories=list(_TASKS),
+                series=[series(rows, None, DECODE), series(rows, None, _WARMED[0])],
+            ),
+            Chart(
+                title="Tokens that came from drafts",
+                sentence=_most_drafted(rows),
+                categories=list(_TASKS),
+                series=[series(rows, None, _DRAFTED), series(rows, None, _WARMED[1])],
+            ),
+        ],
+    )
+
+
+def _measure(bench: Bench, task: str) -> Row:
+    bench.announce(f"speculation: {task}")
+    firsts: list[Reply] = []
+    repeats: list[Reply] = []
+    for _ in range(bench.plan.repeats):
+        prompt = Prompt(user(_TASKS[task]()), 2 * bench.plan.reply_tokens, ignore_eos=False)
+        firsts += bench.fresh(prompt)
+        if again := bench.send(prompt, "warmed"):
+            repeats.append(again)
+    warmed = variants(medians(repeats, DECODE, _DRAFTED), "warmed")
+    return Row(label=task, values=medians(firsts, GENERATED, DECODE, _DRAFTED) | warmed)
+
+
+def _against_prose(rows: list[Row]) -> str:
+    prose = rows[0].values[DECODE.key]
+    if not prose:
+        return NO_FIGURES
+    others = [
+        f", the {row.label} at {number(rate / prose)} times that"
+        for row in rows[1:]
+        if (rate := row.values[DECODE.key])
+    ]
+    return f"On a first request, prose decodes at {show(prose, 'tok/s')}{''.join(others)}."
+
+
+def _most_drafted(rows: list[Row]) -> str:
+    shares = [(share, row.label) for row in rows if (share := row.values[_DRAFTED.key]) is not None]
+    if not shares:
+        return "The server reported no drafts for any first request."
+    share, task = max(shares)
+    if not share:
+        return "No draft was accepted in a first request."
+    return f"Drafts do most for the {task}: {show(share, '%')} of a first request's tokens."

@@ -1,0 +1,39 @@
+"""Unique requests whose answers repeat their prompts to different degrees."""
+
+import random
+
+from ds4.bench import prose
+
+_NAMES = (
+    "amount", "balance", "count", "depth", "height", "length", "level", "limit", "margin",
+    "offset", "price", "radius", "score", "size", "speed", "weight", "width", "volume",
+)  # fmt: skip
+_VERBS = ("adjust", "check", "compute", "convert", "estimate", "merge", "scale", "update")
+_FUNCTIONS = (
+    "def {verb}_{a}({a}, {b}):\n    if {a} > {n}:\n        return {a} - {b}\n    return {a} * {m}",
+    "def {verb}_{a}(items):\n    total = {n}\n    for item in items:\n"
+    "        total += item.{a} * item.{b}\n    return total / {m}",
+    "def {verb}_{a}({b}):\n    {a} = max({b}, {n})\n    print('{a}:', {a})\n    return {a} + {m}",
+    "def {verb}_{a}(record):\n    {b} = record.get('{b}', {n})\n    return round({b} / {m}, 2)",
+)
+
+
+def story() -> str:
+    return f"{prose.passage(0)} {prose.story_request()}"
+
+
+def code_edit() -> str:
+    functions = []
+    for pattern, verb in zip(random.sample(_FUNCTIONS, 4), random.sample(_VERBS, 4), strict=True):
+        a, b = random.sample(_NAMES, 2)
+        n, m = random.sample(range(2, 100), 2)
+        functions.append(pattern.format(verb=verb, a=a, b=b, n=n, m=m))
+    code = "\n\n".join(functions)
+    return (
+        f"{prose.passage(0)} Here is a Python file.\n\n```python\n{code}\n```\n\n"
+        "Rewrite the whole file with the variable `total` renamed to `result`."
+    )
+
+
+def summary() -> str:
+    return f"{prose.passage(1200)}\n\nSum up these notes in one paragraph."

@@ -1,0 +1,51 @@
+"""The part that measures ds4's default speculation against none."""
+
+import statistics
+from collections.abc import Iterator
+from functools import partial
+
+from ds4.bench import tasks
+from ds4.bench.errors import BenchError
+from ds4.bench.exchange import Prompt, Reply, user
+from ds4.bench.suites.concurrency import total_rate
+from scripts.performance.peer import Peer, known
+from scripts.performance.results import Result, interleaved
+from scripts.performance.stage import Stage
+from scripts.performance.throughput import STREAMS
+
+_CASES = (
+    ("Decode of a code edit", tasks.code_edit, 1, 1.5),
+    ("Decode of prose", tasks.story, 1, 0.97),
+    (f"Total of {STREAMS} streams of prose", tasks.story, STREAMS, 0.97),
+)
+
+
+def speculation(stage: Stage) -> Iterator[Result]:
+    """Both servers get the same prompts, each of which a server sees once."""
+    sizes = stage.sizes
+    with stage.ds4(stage.model, speculation="auto") as auto, stage.ds4(stage.model) as none:
+        for peer in (auto, none):
+            peer.check_answer()
+        for name, task, callers, target in _CASES:
+            waves = [
+                [Prompt(user(task()), sizes.reply) for _ in range(callers)]
+                for _ in range(sizes.repeats)
+            ]
+            trials = (partial(_next_wave, peer, iter(waves)) for peer in (auto, none))
+            drafted, plain = interleaved(sizes.repeats, *trials)
+            share = statistics.mean(
+                reply.drafted_percent or 0 for wave in drafted for reply in wave
+            )
+            label = f"{name}, `--spec-type auto` against `none` ({share:.0f}% from drafts)"
+            yield Result(label, "tok/s", [*map(_rate, drafted)], [*map(_rate, plain)], target)
+
+
+def _next_wave(peer: Peer, waves: Iterator[list[Prompt]]) -> list[Reply]:
+    wave = peer.send(*next(waves))
+    if any(reply.pooled_tokens for reply in wave):
+        raise BenchError(f"{peer.name} drafted from an earlier request")
+    return wave
+
+
+def _rate(wave: list[Reply]) -> float:
+    return total_rate(wave) if wave[1:] else known(wave[0].decode_rate)
