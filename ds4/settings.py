@@ -79,6 +79,8 @@ class Settings:
     """Seconds after which a step counts as stuck, and the requests that wait on it fail."""
     memory_mb: int | None = None
     """The budget for weights, live caches and checkpoints. None derives it from the machine."""
+    kv_bits: Literal[4, 8] | None = None
+    """Quantizes the caches that grow with each token. None keeps the model's own type."""
     wire_memory: bool = True
     checkpoint_mb: int | None = None
     """The most that checkpoints may fill. 0 keeps none; None derives it from the budget."""

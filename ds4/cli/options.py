@@ -89,6 +89,7 @@ def _add_engine(add: Callable[..., object]) -> None:
         metavar="MB",
         help="budget for weights, live caches and checkpoints (default: by the machine)",
     )
+    add("--kv-bits", type=int, choices=(8, 4), help="quantize the KV cache (default: off)")
     add(
         "--no-wire",
         dest="wire_memory",

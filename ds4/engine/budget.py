@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from ds4.checkpoints.store import StoreLimits
 from ds4.errors import ModelError
 from ds4.model.cache import Footprint
+from ds4.model.fit import MB
 from ds4.settings import Settings
 
 log = logging.getLogger(__name__)
 
-MB = 1 << 20
 _CONTEXT_IF_UNSTATED = 131072
 _MOST_SCRATCH = 6144 * MB
 _MOST_DRAFT_ROWS = 63

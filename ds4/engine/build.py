@@ -7,17 +7,18 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from ds4.engine.budget import MB, Budget
+from ds4.engine.budget import Budget
 from ds4.engine.drafting import Drafting
 from ds4.engine.loop import StepLoop
 from ds4.engine.pace import Pace
-from ds4.errors import ModelError
 from ds4.kernels.plain_sampling import Draw
 from ds4.kernels.selection import select_ops
 from ds4.kernels.verdict import Verdict
 from ds4.model import device
+from ds4.model.fit import MB, memory_budget
 from ds4.model.folder import ModelFolder
 from ds4.model.loading import load_model
+from ds4.model.quantized import quantize_caches
 from ds4.model.rehearsal import rehearse
 from ds4.model.runner import Runner
 from ds4.model.span import Span
@@ -45,14 +46,11 @@ class Profile:
 
 
 def build_loop(folder: ModelFolder, settings: Settings) -> tuple[StepLoop, Profile]:
-    total = settings.memory_mb * MB if settings.memory_mb else device.usable_memory()
-    if folder.weight_bytes >= total:
-        raise ModelError(
-            f"{folder.name} has {folder.weight_bytes / MB:.0f} MB of weights, and the memory "
-            f"budget is {total / MB:.0f} MB; raise --memory-mb or use a smaller model"
-        )
+    total = memory_budget(settings)
+    model = load_model(folder, settings.trust_remote_code, total)
+    if settings.kv_bits:
+        quantize_caches(model.module, settings.kv_bits, folder.name)
     ops = select_ops(settings)
-    model = load_model(folder, settings.trust_remote_code)
     tune(model.module, ops)
     runner = Runner(model.module, ops)
     drafters = load_drafters(folder, runner, settings)

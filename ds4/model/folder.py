@@ -39,9 +39,11 @@ def default_model() -> str:
     return METAL_DEFAULT if mx.metal.is_available() else CPU_DEFAULT
 
 
-def find_model(name: str | None, trust_remote_code: bool, *, or_head: bool = False) -> ModelFolder:
-    """Open a folder, or else a hub model, which is downloaded if need be. Reads no weights."""
-    name, path = _locate(default_model() if name is None else name, trust_remote_code)
+def find_model(
+    name: str | None, trust_remote_code: bool, *, or_head: bool = False, memory: int | None = None
+) -> ModelFolder:
+    """Open a folder, or else a hub model, which is downloaded if it fits. Reads no weights."""
+    name, path = _locate(default_model() if name is None else name, trust_remote_code, memory)
     weight_files = find_weight_files(path)
     config = read_config(path, trust_remote_code)
     if head_kind(config) and not or_head:
@@ -60,7 +62,7 @@ def find_model(name: str | None, trust_remote_code: bool, *, or_head: bool = Fal
     )
 
 
-def _locate(name: str, trust_remote_code: bool) -> tuple[str, Path]:
+def _locate(name: str, trust_remote_code: bool, memory: int | None) -> tuple[str, Path]:
     if not name.strip():
         raise ModelError("the model's name is empty; give a folder or a hub name (owner/model)")
     # Unlike their pathlib twins, these keep a link's own name and accept any text.
@@ -77,7 +79,7 @@ def _locate(name: str, trust_remote_code: bool) -> tuple[str, Path]:
         raise ModelError(
             f"{name!r} is neither a folder nor a hub name (owner/model); check the spelling"
         ) from error
-    return name, fetch(name, trust_remote_code)
+    return name, fetch(name, trust_remote_code, memory)
 
 
 def _read_generation(path: Path) -> dict[str, Any]:

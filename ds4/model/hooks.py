@@ -11,7 +11,7 @@ import mlx.nn as nn
 from mlx_lm.models import base, qwen3_5
 
 from ds4.model import gated_delta
-from ds4.model.views import LayerView, Masks, Routed
+from ds4.model.views import LayerView, Masks, Routed, RoutedQuantized
 
 _FINAL_NORMS = ("norm", "final_layernorm", "final_norm", "norm_f", "ln_f", "embedding_norm")
 _stock_attention = base.scaled_dot_product_attention
@@ -69,7 +69,7 @@ def _attention(
     mask: Any,
     sinks: mx.array | None = None,
 ) -> mx.array:
-    if isinstance(keys, Routed):
+    if isinstance(keys, Routed | RoutedQuantized):
         return keys.attend(queries, scale, mask, sinks)
     return _stock_attention(queries, keys, values, cache, scale, mask, sinks)
 

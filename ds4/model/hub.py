@@ -15,6 +15,7 @@ from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defin
 
 from ds4.errors import ModelError
 from ds4.model.config import head_kind, read_config, read_json
+from ds4.model.fit import check_fit
 from ds4.model.weight_files import INDEX, choose_weight_files, find_weight_files
 
 logger = logging.getLogger(__name__)
@@ -36,14 +37,14 @@ _SMALL_FILES = [
 _IGNORED = [".*", "*/*.model", "*/*.py"]
 
 
-def fetch(name: str, trust_remote_code: bool) -> Path:
+def fetch(name: str, trust_remote_code: bool, memory: int | None) -> Path:
     """The model's folder in the cache. The network is used only if files are missing there."""
     patterns = [*_SMALL_FILES, "*.py"] if trust_remote_code else _SMALL_FILES
     cached = _usable_snapshot(name)
     if cached and not _lacks_listed_files(name, cached, patterns):
         return cached
     try:
-        return _download(name, patterns, trust_remote_code)
+        return _download(name, patterns, trust_remote_code, memory)
     except ModelError:
         raise
     except Exception as error:
@@ -80,12 +81,13 @@ def _lacks_listed_files(name: str, folder: Path, patterns: list[str]) -> bool:
     return not all((folder / file).exists() for file in wanted)
 
 
-def _download(name: str, patterns: list[str], trust_remote_code: bool) -> Path:
+def _download(name: str, patterns: list[str], trust_remote_code: bool, memory: int | None) -> Path:
     # Small files first, so that a model which cannot run is refused before its weights are fetched.
     folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=_IGNORED))
     sizes = _listing(name, folder)
     weights = choose_weight_files(sizes, folder, name)
     read_config(folder, trust_remote_code)
+    check_fit(name, sum(sizes[file] for file in weights), memory)
     if absent := [file for file in weights if not (folder / file).exists()]:
         logger.info("Downloading %s (%.2f GB)", name, sum(sizes[file] for file in absent) / 1e9)
         snapshot_download(name, revision=folder.name, allow_patterns=list(map(glob.escape, absent)))

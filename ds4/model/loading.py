@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten
 from mlx_lm import utils as mlx_lm_utils
@@ -16,7 +17,9 @@ from mlx_lm import utils as mlx_lm_utils
 from ds4.errors import ModelError
 from ds4.model.classes import loader_config, model_classes
 from ds4.model.config import read_json
+from ds4.model.fit import check_fit
 from ds4.model.folder import ModelFolder
+from ds4.model.wide_experts import widen_experts
 
 # How `Module.load_weights` begins its complaints.
 _MISFITS = ("Missing ", "Received ", "Expected shape ")
@@ -33,25 +36,41 @@ class LoadedModel:
     """In memory. The files are larger if they hold parts that text does not need."""
 
 
-def load_model(folder: ModelFolder, trust_remote_code: bool) -> LoadedModel:
-    """Read all weights into memory. Call it on the thread that will run the model."""
+def load_model(
+    folder: ModelFolder, trust_remote_code: bool, memory: int | None = None
+) -> LoadedModel:
+    """Read all weights, if they fit in `memory`. Call it on the thread that will run the model."""
+    check_fit(folder.name, folder.weight_bytes, memory)
     try:
         with _tidy_view(folder) as view:
             module, _ = mlx_lm_utils.load_model(
-                view, get_model_classes=model_classes, trust_remote_code=trust_remote_code
+                view,
+                lazy=True,
+                get_model_classes=model_classes,
+                trust_remote_code=trust_remote_code,
             )
+            if mx.default_device() == mx.cpu and widen_experts(module):
+                name = f"{folder.name}, with its experts in float32 as a CPU needs them,"
+                check_fit(name, _weight_bytes(module), memory)
+            mx.eval(module.parameters())
+    except ModelError:
+        raise
     except Exception as error:
         # Model files raise whatever a bad config value happens to cause.
         raise ModelError(_explain(folder, error)) from error
-    weights = tree_flatten(module.parameters(), destination={})
-    assert isinstance(weights, dict)
     return LoadedModel(
         module=module,
         architecture=str(folder.config.get("model_type", "custom")),
         parameters=mlx_lm_utils.get_total_parameters(module),
         quantization=_quantization(module),
-        weight_bytes=sum(array.nbytes for array in weights.values()),
+        weight_bytes=_weight_bytes(module),
     )
+
+
+def _weight_bytes(module: nn.Module) -> int:
+    weights = tree_flatten(module.parameters(), destination={})
+    assert isinstance(weights, dict)
+    return sum(array.nbytes for array in weights.values())
 
 
 @contextmanager

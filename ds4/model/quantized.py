@@ -14,6 +14,9 @@ log = logging.getLogger(__name__)
 GROUP = 32
 """Values that share a scale and a bias."""
 
+_MOST_QUERIES = 16
+"""With more, it pays to unpack the rows for the fused kernel, which also holds no scores."""
+
 Packed = Sequence[mx.array]
 """Codes, scales and biases."""
 
@@ -21,7 +24,7 @@ Packed = Sequence[mx.array]
 class QuantizedCache:
     """To a model it is a KVCache that rounds, so attention of any kind can read it.
 
-    The floats that it hands out are lazy. Routed attention reads `packed` and never makes them.
+    That unpacks every row at each step. Routed attention calls `attend` instead.
     """
 
     def __init__(self, bits: int) -> None:
@@ -35,17 +38,49 @@ class QuantizedCache:
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
         packed_keys, packed_values = self.append(keys, values)
-        return self.unpack(packed_keys), self.unpack(packed_values)
+        return self._unpack(packed_keys), self._unpack(packed_values)
 
     def append(self, keys: mx.array, values: mx.array) -> tuple[Packed, Packed]:
         """Returns all live rows."""
         for size in (keys.shape[-1], values.shape[-1]):
             if size == 0 or size % GROUP:
-                raise ValueError(f"it has heads of size {size}, and needs a multiple of {GROUP}")
+                raise ValueError(f"it caches rows of {size} values, not a multiple of {GROUP}")
         packed_keys, packed_values = self.packed.update_and_fetch(keys, values)
         return packed_keys, packed_values
 
-    def unpack(self, rows: Packed) -> mx.array:
+    def attend(
+        self, queries: mx.array, scale: float, mask: mx.array | str | None, sinks: mx.array | None
+    ) -> mx.array:
+        """Attention for the latest rows' queries, [1, heads, rows, size]."""
+        keys, values = self.packed.keys_and_values()
+        _, heads, rows, size = queries.shape
+        if rows > _MOST_QUERIES:
+            return mx.fast.scaled_dot_product_attention(
+                queries,
+                self._unpack(keys),
+                self._unpack(values),
+                scale=scale,
+                mask=mask,
+                sinks=sinks,
+            )
+        # Heads that share their keys go in as more rows of one product.
+        shared, length = keys[0].shape[1], self.offset
+        form = {"group_size": GROUP, "bits": self.packed.bits}
+        scores = mx.quantized_matmul((queries * scale).reshape(1, shared, -1, size), *keys, **form)
+        scores = scores.reshape(1, heads, rows, length)
+        if isinstance(mask, str):
+            mask = mx.arange(length - rows, length)[:, None] >= mx.arange(length)
+        if mask is not None:
+            scores = mx.where(mask, scores, -mx.inf)
+        if sinks is not None:
+            idle = mx.broadcast_to(sinks.astype(scores.dtype)[:, None, None], (1, heads, rows, 1))
+            scores = mx.concatenate([scores, idle], axis=-1)
+        weights = mx.softmax(scores, axis=-1, precise=True)[..., :length]
+        weights, (codes, scales, biases) = weights.reshape(1, shared, -1, length), values
+        output = mx.quantized_matmul(weights, codes, scales, biases, transpose=False, **form)
+        return output.reshape(1, heads, rows, -1)
+
+    def _unpack(self, rows: Packed) -> mx.array:
         codes, scales, biases = rows
         return mx.dequantize(codes, scales, biases, GROUP, self.packed.bits)
 

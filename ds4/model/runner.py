@@ -55,6 +55,7 @@ class Runner:
         mx.eval(expected)
         self.vocabulary = expected.shape[-1]
         self.footprint = caches[0].footprint()
+        self._quantized = any(part.quantized for part in caches[0].growing)
         for self.packing in (Packing.ROUTED, Packing.SPLIT, Packing.NONE):
             if self.packing is Packing.NONE or self._reproduces(expected):
                 break
@@ -169,7 +170,7 @@ class Runner:
 
     def _is_stock(self, batch: Batch) -> bool:
         span = batch.spans[0]
-        if batch.packed or (batch.routes and self.ops.attends_alone):
+        if batch.packed or (batch.routes and (self.ops.attends_alone or self._quantized)):
             return False
         return not (
             span.stops and span.stops[0] < len(span) and span.cache.stateful and self._captures

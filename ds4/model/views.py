@@ -14,6 +14,7 @@ from mlx_lm.models.cache import CacheList, KVCache, RotatingKVCache
 
 from ds4.kernels.ops import Ops, Segment
 from ds4.model.layer_state import State
+from ds4.model.quantized import QuantizedCache
 from ds4.model.span import Span
 
 
@@ -109,6 +110,24 @@ class Routed:
         return mx.concatenate(outputs, axis=2).swapaxes(0, 2)
 
 
+@dataclass(frozen=True, slots=True)
+class RoutedQuantized:
+    """The same for quantized caches, each of which attends over its own codes."""
+
+    batch: Batch
+    caches: Sequence[QuantizedCache]
+
+    def attend(
+        self, queries: mx.array, scale: float, masks: Masks, sinks: mx.array | None
+    ) -> mx.array:
+        batch, outputs = self.batch, []
+        for index, own in enumerate(batch.split(queries, 2)):
+            is_tree = batch.spans[index].parents is not None
+            mask = batch.tree_mask(index, masks.window) if is_tree else masks.each[index]
+            outputs.append(self.caches[index].attend(own, scale, mask, sinks))
+        return mx.concatenate(outputs, axis=2).swapaxes(0, 2) if batch.packed else outputs[0]
+
+
 class LayerView:
     """One layer's caches, one for each span."""
 
@@ -122,7 +141,7 @@ class LayerView:
         self.offset = batch.offset
         kind = type(caches[0])
         self.routed = batch.routes and (
-            kind is KVCache or (kind is RotatingKVCache and caches[0].keep == 0)
+            kind in (KVCache, QuantizedCache) or (kind is RotatingKVCache and caches[0].keep == 0)
         )
         """Whether the layer's projections stay batched, with only attention run per sequence."""
 
@@ -136,12 +155,18 @@ class LayerView:
         each = [cache.make_mask(len(span), **options) for cache, span in pairs]
         return Masks(each, options.get("window_size"))
 
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Routed, None]:
+    def update_and_fetch(
+        self, keys: mx.array, values: mx.array
+    ) -> tuple[Routed | RoutedQuantized, None]:
         if not self.routed:
             raise NotImplementedError("a cache updated outside its mixer")
         if all(map(_has_room, self.caches, self.batch.counts)):
             return self._append(keys, values), None
         split = self.batch.split
+        if type(self.caches[0]) is QuantizedCache:
+            for cache, *own in zip(self.caches, split(keys, 2), split(values, 2), strict=True):
+                cache.append(*own)
+            return RoutedQuantized(self.batch, self.caches), None
         buffers = []
         for cache, *own in zip(self.caches, split(keys, 2), split(values, 2), strict=True):
             live, _ = cache.update_and_fetch(*own)

@@ -9,6 +9,7 @@ from ds4.engine.engine import Engine
 from ds4.engine.loop import StepLoop
 from ds4.model.deepseek_v4.chat import ALIASES
 from ds4.model.deepseek_v4.config import MODEL_TYPE as DEEPSEEK_V4
+from ds4.model.fit import memory_budget
 from ds4.model.folder import ModelFolder, find_model
 from ds4.model.tokenizer import load_tokenizer
 from ds4.service.defaults import model_sampling
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def start(settings: Settings) -> Service:
-    folder = find_model(settings.model, settings.trust_remote_code)
+    folder = find_model(settings.model, settings.trust_remote_code, memory=memory_budget(settings))
     log.info("Loading %s", folder.name)
     tokenizer = load_tokenizer(folder.path, settings.trust_remote_code)
     engine, profile = _start_engine(folder, settings)

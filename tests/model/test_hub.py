@@ -4,9 +4,12 @@ import threading
 import pytest
 from huggingface_hub import constants, snapshot_download
 
+from ds4.errors import ModelError
 from ds4.model import folder as folder_module
 from ds4.model.folder import find_model
 from ds4.model.loading import load_model
+from ds4.service.startup import start
+from ds4.settings import Settings
 from tests.support.folders import edit_config, refusal, shard_names, split_weights, write_index
 from tests.support.hub import Hub
 
@@ -136,3 +139,20 @@ def test_a_damaged_blob_is_named(hub):
     assert f"delete {blob} and" in refusal(NAME)
     blob.unlink()
     assert load_model(find_model(NAME, False), False).architecture == "qwen3"
+
+
+def test_a_cached_draft_head_needs_no_vocabulary_and_no_network(hub):
+    (hub.folder / "tokenizer.json").unlink()
+    edit_config(hub.folder, model_type="qwen3_5_mtp")
+    downloaded = find_model(NAME, False, or_head=True)
+    hub.requests.clear()
+    assert find_model(NAME, False, or_head=True) == downloaded
+    assert hub.requests == []
+
+
+def test_weights_that_cannot_fit_are_not_downloaded(hub):
+    (hub.folder / "model.safetensors").write_bytes(bytes(3 << 20))
+    with pytest.raises(ModelError, match="has 3 MB of weights, and the memory budget is 2 MB"):
+        start(Settings(model=NAME, memory_mb=2))
+    assert "config.json" in hub.downloads
+    assert "model.safetensors" not in hub.downloads

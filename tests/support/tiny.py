@@ -12,7 +12,7 @@ and builds each distinct model once:
     tiny_model(script=None)                       # a random head, for sampling; it never stops
     tiny_model("llama", bits=4, dtype="bfloat16", config={"max_position_embeddings": 256})
 
-On a CPU, MLX runs unquantized experts (qwen3_moe, gpt_oss, deepseek_v3) only in float32.
+On a CPU, plain mlx-lm runs unquantized experts (qwen3_moe, gpt_oss, deepseek) only in float32.
 Those folders are shared: to change files, use the fixture `model_copy`, or `build_model`.
 
 A script holds under greedy decoding, which a scripted model's generation config asks for. Each
