@@ -16,6 +16,7 @@ from ds4.server.gateway import Gateway
 from ds4.server.health import health
 from ds4.server.ollama import models as ollama_models
 from ds4.server.ollama import routes as ollama
+from ds4.server.ollama.call_ids import CallIds
 from ds4.server.openai.chat import chat_completions
 from ds4.server.openai.completions import completions
 from ds4.server.openai.models import get_model, list_models
@@ -44,7 +45,7 @@ def create_app(gateway: Gateway) -> Starlette:
         "/v1/messages": partial(messages, gateway),
         "/v1/messages/count_tokens": partial(count_tokens, gateway),
         "/api/show": partial(ollama_models.show, gateway),
-        "/api/chat": partial(ollama.chat, gateway),
+        "/api/chat": partial(ollama.chat, gateway, CallIds()),
         "/api/generate": partial(ollama.generate, gateway),
     }
     return Starlette(

@@ -93,6 +93,9 @@ class Whole:
         await self._connection.write(body, last=True)
 
     async def fail(self, frames: list[Frame], error: Ds4Error) -> None:
-        # Before the headers this becomes an error response. After them it breaks the
-        # connection, so that no client takes the 200 for a success.
-        raise error
+        if not self._connection.started:
+            raise error
+        # The body is left unfinished, which breaks the connection: no client then takes the
+        # 200 for a success.
+        for frame in self._reply.fail(Problem.of(error)):
+            await self._connection.write(dump(frame).encode(errors="replace"))

@@ -1,12 +1,14 @@
 """Errors in the shape that each API's clients expect."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from ds4.errors import ContextOverflowError, Ds4Error, RequestError
 from ds4.server.wire import Json
 
 _ANTHROPIC_TYPES = {404: "not_found_error", 500: "api_error", 503: "overloaded_error"}
+# The service names fields as chat completions do.
+_RESPONSES_FIELDS: dict[str | None, str] = {"messages": "input", "response_format": "text.format"}
 
 
 class ShutdownError(Ds4Error):
@@ -39,6 +41,8 @@ class Problem:
             return self.for_anthropic()
         if path.startswith("/api/"):
             return self.for_ollama()
+        if path.startswith("/v1/responses"):
+            return replace(self, field=_RESPONSES_FIELDS.get(self.field, self.field)).for_openai()
         return self.for_openai()
 
     def for_openai(self) -> Json:

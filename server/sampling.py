@@ -12,7 +12,7 @@ from ds4.service.requests import Generation
 
 Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Factor = Annotated[float, Field(gt=0, le=100)]
+Factor = Annotated[float, Field(ge=1e-6, le=100)]
 Alternatives = Annotated[Integer, Field(ge=0, le=20)]
 
 

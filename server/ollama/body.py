@@ -1,7 +1,6 @@
 """Ollama's chat and generate requests, and their translation."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import count
+from collections.abc import Mapping, Sequence
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
@@ -9,6 +8,7 @@ from pydantic_core import PydanticCustomError
 
 from ds4.chat.conversation import Chat, Message, Thinking, ToolCall
 from ds4.server.body import invalid
+from ds4.server.ollama.call_ids import CallIds
 from ds4.server.sampling import Alternatives, SamplingFields
 from ds4.server.shapes import TEXT_ONLY, Integer, Shape, Strings, is_unfinished
 from ds4.server.tools import FunctionTool
@@ -73,13 +73,26 @@ class ChatMessage(Shape):
     tool_call_id: str | None = None
     tool_name: str | None = None
 
+    def message(self) -> Message:
+        return Message(
+            "system" if self.role == "developer" else self.role,
+            self.content,
+            self.thinking or None,
+            tuple(
+                ToolCall(call.id, call.function.name, dump(call.function.arguments))
+                for call in self.tool_calls
+            ),
+            self.tool_call_id,
+            self.tool_name,
+        )
+
 
 class ChatBody(OllamaBody):
     messages: list[ChatMessage] = Field(default_factory=list)
     tools: list[FunctionTool] = Field(default_factory=list)
 
-    def request(self, thinking: Thinking) -> ChatRequest:
-        messages = tuple(self._messages())
+    def request(self, thinking: Thinking, ids: CallIds) -> ChatRequest:
+        messages = tuple(ids.restore(message.message() for message in self.messages))
         chat = Chat(
             messages,
             tools=tuple(tool.function.tool() for tool in self.tools),
@@ -88,29 +101,6 @@ class ChatBody(OllamaBody):
             continue_last=is_unfinished(messages),
         )
         return ChatRequest(chat, self.generation())
-
-    def _messages(self) -> Iterator[Message]:
-        """Most clients send no call ids, and some templates need them to pair results."""
-        ids = (f"call{number:05d}" for number in count())
-        unanswered: list[ToolCall] = []
-        for given in self.messages:
-            if given.role == "tool":
-                call_id = given.tool_call_id or _take_call(unanswered, given.tool_name)
-                yield Message("tool", given.content, tool_call_id=call_id, name=given.tool_name)
-                continue
-            unanswered = [
-                ToolCall(call.id or next(ids), call.function.name, dump(call.function.arguments))
-                for call in given.tool_calls
-            ]
-            role = "system" if given.role == "developer" else given.role
-            yield Message(role, given.content, given.thinking or None, tuple(unanswered))
-
-
-def _take_call(unanswered: list[ToolCall], name: str | None) -> str | None:
-    for index, call in enumerate(unanswered):
-        if not name or call.name == name:
-            return unanswered.pop(index).id
-    return None
 
 
 class GenerateBody(OllamaBody):

@@ -1,7 +1,7 @@
 """The event stream as Ollama's lines."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 
 from ds4.chat.conversation import Message, ToolCall
@@ -70,6 +70,15 @@ class LinesReply(Reply):
 
 
 class ChatReply(LinesReply):
+    def __init__(self, model: str, remember: Callable[[Message], None]) -> None:
+        super().__init__(model)
+        self._remember = remember
+
+    def add(self, event: Event) -> Iterator[Frame]:
+        if isinstance(event, Finished):
+            self._remember(event.message)
+        return super().add(event)
+
     def fields(self, message: Message) -> Json:
         fields: Json = {"role": "assistant", "content": message.content, **_thinking(message)}
         # A call cut by the limit is left out: as an object it would look ready to run.

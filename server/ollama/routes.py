@@ -1,5 +1,7 @@
 """/api/chat and /api/generate."""
 
+from functools import partial
+
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -7,17 +9,19 @@ from ds4.chat.switches import read_thinking
 from ds4.server.body import read_body
 from ds4.server.gateway import Gateway
 from ds4.server.ollama.body import ChatBody, GenerateBody
+from ds4.server.ollama.call_ids import CallIds
 from ds4.server.ollama.reply import ChatReply, GenerateReply
 from ds4.server.wire import json_response
 
 
-async def chat(gateway: Gateway, request: Request) -> Response:
+async def chat(gateway: Gateway, ids: CallIds, request: Request) -> Response:
     raw = await read_body(request)
     body = ChatBody.read(raw)
-    reply = ChatReply(gateway.service.info.name)
+    history = [message.message() for message in body.messages]
+    reply = ChatReply(gateway.service.info.name, partial(ids.remember, history))
     if not body.messages:
         return json_response(reply.loaded())
-    return gateway.respond(reply, body.request(read_thinking(raw)), stream=body.stream)
+    return gateway.respond(reply, body.request(read_thinking(raw), ids), stream=body.stream)
 
 
 async def generate(gateway: Gateway, request: Request) -> Response:

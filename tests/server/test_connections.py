@@ -9,9 +9,14 @@ import httpx2
 import openai
 import pytest
 
+from ds4.server.delivery import Connection
+from ds4.server.feed import Feed
 from ds4.service.events import Output, Progress
+from ds4.service.turn import Turn
+from ds4.settings import Speculation
 from tests.server.deployment import BODIES, HELLO, deploy, parse_frames, wait_until
 from tests.support.script import Script
+from tests.support.serving import serving
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES, OLLAMA_CHAT, GENERATE = BODIES
 CHUNK = 16
@@ -21,7 +26,9 @@ LIMITS = {"max_tokens": 3, "max_output_tokens": 3, "options": {"num_predict": 3}
 @pytest.fixture(scope="module")
 def endless(tiny_model):
     model = tiny_model(script=Script(endless=True))
-    with deploy(model, keep_alive=0.02, prefill_chunk=CHUNK) as deployment:
+    # Without drafts, a decode step is one token.
+    settings = {"prefill_chunk": CHUNK, "speculation": Speculation(types=("none",))}
+    with deploy(model, keep_alive=0.02, **settings) as deployment:
         yield deployment
 
 
@@ -166,6 +173,31 @@ def test_the_sdk_raises_on_a_failure(talker):
             released.set()
             with pytest.raises(error, match="boom"):
                 list(talker.openai.chat.completions.create(model="", messages=HELLO, stream=stream))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_cache_work_is_released_only_after_the_last_byte(endless, monkeypatch, stream):
+    steps, write, close = [], Connection.write, Turn.close
+
+    async def noted_write(self, data, *, last=False):
+        await write(self, data, last=last)
+        steps.append("last byte" if last else "more")
+
+    endless.settle()
+    monkeypatch.setattr(Connection, "write", noted_write)
+    monkeypatch.setattr(Turn, "close", lambda self: (steps.append("closed"), close(self)))
+    endless.send(CHAT, stream=stream, **LIMITS)
+    endless.settle()
+    assert [step for step in steps if step != "more"] == ["last byte", "closed"]
+
+
+def test_a_whole_reply_wakes_the_loop_once(endless, monkeypatch):
+    wakes, wake = [], Feed.wake
+    monkeypatch.setattr(Feed, "wake", lambda self: (wakes.append(self), wake(self)))
+    with serving(endless.service, keep_alive=600) as url:
+        body = {"prompt": "Hello", "max_tokens": 20}
+        httpx2.post(f"{url}/v1/completions", json=body, timeout=120, trust_env=False)
+    assert len(wakes) == 1
 
 
 def test_concurrent_streams_do_not_mix(endless):

@@ -4,9 +4,11 @@ import jsonschema
 import ollama
 import pytest
 
-from ds4.chat.conversation import Thinking
+from ds4.chat.conversation import Message, Thinking, ToolCall
 from ds4.server.ollama.body import ChatBody
-from tests.server.deployment import ANSWER, CITY, HELLO, THOUGHT, VERDICT, WEATHER
+from ds4.server.ollama.call_ids import CallIds
+from tests.server.deployment import ANSWER, CITY, HELLO, THOUGHT, VERDICT, WEATHER, deploy
+from tests.support.script import Script
 
 TOOLS = [{"type": "function", "function": WEATHER}]
 
@@ -73,11 +75,35 @@ def test_a_cut_call_is_left_out(caller, stream):
     assert (reply.done_reason, reply.message.tool_calls) == ("length", [])
 
 
+def test_a_loop_stays_cached_without_ids_and_with_reordered_keys(tiny_model):
+    with deploy(tiny_model(script=Script(call=("get_weather", {"when": "now", **CITY})))) as caller:
+        first = chat(caller, False, tools=TOOLS)
+        function = first.message.tool_calls[0].function
+        function.arguments = dict(sorted(function.arguments.items()))
+        messages = [*HELLO, first.message, {"role": "tool", "content": "-3"}]
+        before = caller.metrics()["ds4_cached_tokens_total"]
+        chat(caller, False, messages=messages, tools=TOOLS)
+        cached = caller.metrics()["ds4_cached_tokens_total"] - before
+    assert cached >= first.prompt_eval_count + first.eval_count - 1
+
+
+def test_repeats_of_a_call_keep_their_own_ids_within_the_bound():
+    def turn(call_id):
+        return Message("assistant", tool_calls=(ToolCall(call_id, "f", "{}"),))
+
+    ids, history = CallIds(capacity=2), [Message("user", "Hello")]
+    for call_id in "abc":
+        ids.remember(history, turn(call_id))
+        history += [turn(""), Message("tool", "again")]
+    evicted, *kept = (call.id for message in ids.restore(history) for call in message.tool_calls)
+    assert (len(evicted), kept) == (9, ["b", "c"])
+
+
 def test_results_are_paired_with_calls_by_name_then_order():
     calls = [{"function": {"name": name, "arguments": {}}} for name in "fgf"]
     results = [{"role": "tool", "tool_name": name} for name in ("g", None, "f")]
     body = ChatBody.read({"messages": [{"role": "assistant", "tool_calls": calls}, *results]})
-    turn, *answers = body.request(Thinking()).chat.messages
+    turn, *answers = body.request(Thinking(), CallIds()).chat.messages
     ids = [call.id for call in turn.tool_calls]
     assert len(set(ids)) == 3
     assert [answer.tool_call_id for answer in answers] == [ids[1], ids[0], ids[2]]

@@ -9,6 +9,8 @@ from tests.server.deployment import ANSWER, BODIES, HELLO, WEATHER
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES, OLLAMA_CHAT, GENERATE = BODIES
 NAN = float("nan")
+UNFIT = {"type": "array", "uniqueItems": True}
+NO_SUCH_TOOL = {"type": "function", "function": {"name": "other"}}
 
 
 def said(*parts):
@@ -60,6 +62,8 @@ WRONG = [
     (CHAT, {"tool_choice": "sometimes"}, "tool_choice.type"),
     (CHAT, {"tool_choice": {"type": "function"}}, "tool_choice.function"),
     (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+    (CHAT, {"response_format": {"type": "json_object", "schema": UNFIT}}, "response_format"),
+    (CHAT, {"tools": [{"function": WEATHER}], "tool_choice": NO_SUCH_TOOL}, "tool_choice"),
     (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
     (CHAT, {"functions": [WEATHER]}, "functions"),
     (CHAT, {"mirostat": 2}, "mirostat"),
@@ -82,6 +86,7 @@ WRONG = [
     (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "input[0].id"),
     (RESPONSES, {"previous_response_id": "resp_x"}, "previous_response_id"),
     (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
+    (RESPONSES, {"text": {"format": {"type": "json_schema", "schema": UNFIT}}}, "text.format"),
     (RESPONSES, {"background": True}, "background"),
     (MESSAGES, {"max_tokens": -5}, "max_tokens"),
     (MESSAGES, {"messages": said({"type": "image"})}, "messages[0].content[0].type"),
