@@ -69,7 +69,7 @@ def build_loop(folder: ModelFolder, settings: Settings) -> tuple[StepLoop, Profi
     )
     log.info("Batches: %s", runner.packing.value)
     verdicts = ops.calibrate(lambda: rehearse(runner))
-    pace = Pace(settings.prefill_chunk, _warm_up(runner))
+    pace = Pace(device.matmul_tile(), settings.prefill_chunk, _warm_up(runner))
     tree_budget = settings.speculation.tree_budget
     drafting = Drafting(drafters, runner, budget, tree_budget) if drafters else None
     limits = budget.store_limits(settings, folder.context)

@@ -127,6 +127,8 @@ class Engine:
             self._read_mail(loop, patience)
             self._step_began = time.monotonic()
             patience = self._work(loop)
+            if patience is None:
+                loop.rest()
             self._step_began = None
             self._status = loop.status()
             while patience is None and self._idle_waiters:

@@ -73,7 +73,7 @@ class StepLoop:
                 self._stepper.settle()
         except Exception as error:
             # What the device left half done cannot be trusted, so none of it is stored.
-            planned = [work.sequence for work in works]
+            planned = [work.sequence for work in works] or list(self._scheduler.running)
             for sequence in list(self._scheduler.running):
                 if sequence in planned or sequence.in_flight:
                     self._fail(sequence, error, keep=False)
@@ -97,6 +97,9 @@ class StepLoop:
         checkpoint.thin(self._budget.marks, job.marks)
         self.store.put(checkpoint)
         return True
+
+    def rest(self) -> None:
+        device.release_pool()
 
     def close(self) -> None:
         for sequence in (*self._scheduler.running, *self._scheduler.waiting):

@@ -1,7 +1,5 @@
 """Sizes prefill chunks by how long they take on this machine, at this context."""
 
-SHORTEST_CHUNK = 16
-
 ALONE_SECONDS = 2.0
 """Long enough to fill the hardware, short enough to notice a new request or a disconnect."""
 SHARED_SECONDS = 0.2
@@ -14,15 +12,16 @@ _MOST_SCORES = 2048 * 16384
 
 
 class Pace:
-    def __init__(self, longest_chunk: int, tokens_per_second: float) -> None:
+    def __init__(self, tile: int, longest_chunk: int, tokens_per_second: float) -> None:
+        """Chunks are whole tiles, since the device takes as long over part of one."""
+        self.shortest = min(tile, longest_chunk)
         self._longest = longest_chunk
         self._rate = tokens_per_second
 
     def chunk(self, seconds: float, context: int) -> int:
         tokens = min(int(self._rate * seconds), _MOST_SCORES // max(context, 1))
-        tokens -= tokens % SHORTEST_CHUNK
-        return min(max(tokens, SHORTEST_CHUNK), self._longest)
+        return min(max(tokens - tokens % self.shortest, self.shortest), self._longest)
 
     def record(self, tokens: int, seconds: float) -> None:
-        if tokens >= SHORTEST_CHUNK:
+        if tokens >= self.shortest:
             self._rate = (self._rate + tokens / seconds) / 2

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ds4.checkpoints.store import CheckpointStore
 from ds4.engine.admission import Admission
-from ds4.engine.pace import ALONE_SECONDS, SHARED_SECONDS, SHORTEST_CHUNK, Pace
+from ds4.engine.pace import ALONE_SECONDS, SHARED_SECONDS, Pace
 from ds4.engine.request import Resume
 from ds4.engine.sequence import Sequence
 from ds4.speculate.draft import Draft
@@ -82,7 +82,7 @@ class Scheduler:
         chunks = []
         # Short prompts go first, so that none waits for a long one; the oldest always moves.
         for sequence in sorted(prefills, key=lambda sequence: sequence.uncomputed):
-            share = left if left > 0 or sequence is not prefills[0] else SHORTEST_CHUNK
+            share = left if left > 0 or sequence is not prefills[0] else self._pace.shortest
             tokens = min(sequence.uncomputed, share)
             if tokens > 0:
                 chunks.append(Work(sequence, tokens, tokens == sequence.uncomputed))
@@ -90,7 +90,7 @@ class Scheduler:
         # A first token must not wait for someone else's long chunk in the same step.
         finishing = [chunk for chunk in chunks if chunk.samples]
         return [
-            Work(chunk.sequence, min(chunk.tokens, SHORTEST_CHUNK), False)
+            Work(chunk.sequence, min(chunk.tokens, self._pace.shortest), False)
             if finishing and not chunk.samples
             else chunk
             for chunk in chunks

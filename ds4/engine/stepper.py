@@ -107,6 +107,7 @@ class Stepper:
         chunk = checkpoint.tokens[cache.length : cache.length + tokens]
         stops = stops_within(marks, cache.length, len(chunk))
         self.forwarded += len(chunk)
+        cache.grow(len(checkpoint.tokens))
         step = self._runner.forward([Span(cache, chunk, 0, stops)])
         mx.eval(step.state)
         for mark in step.marks[0]:
@@ -121,6 +122,8 @@ class Stepper:
         cache = sequence.checkpoint.cache
         stops = stops_within(sequence.wanted_marks, cache.length, work.tokens)
         if not sequence.in_flight:
+            if work.tokens > 1:
+                cache.grow(len(sequence.tokens))
             tokens = sequence.tokens[cache.length : cache.length + work.tokens]
             return Span(cache, tokens, int(work.samples), stops)
         assert self._in_flight is not None

@@ -80,6 +80,11 @@ class SequenceCache:
             tuple((part.bytes_per_token(), part.rows) for part in self.stateful),
         )
 
+    def grow(self, tokens: int) -> None:
+        """Make room for a whole prompt. Left alone, a cache copies itself at every chunk."""
+        for rows in self.growing:
+            rows.grow(tokens)
+
     def mark(self) -> Mark:
         """Lazy: until it is evaluated, a mark makes the next write copy the windows."""
         return Mark(self.length, tuple(part.snapshot() for part in self.stateful))

@@ -12,15 +12,28 @@ def has_gpu() -> bool:
     return mx.default_device() == mx.gpu
 
 
+def matmul_tile() -> int:
+    """The rows that a quantized matrix product works on at a time."""
+    return 64 if mx.metal.is_available() else 16
+
+
 def usable_memory() -> int:
     return _working_set() or psutil.virtual_memory().total * 3 // 4
 
 
 def limit_memory(budget: int, pool: int, wire: bool) -> None:
     mx.set_cache_limit(min(pool, _MOST_POOLED_GPU if has_gpu() else _MOST_POOLED_CPU))
-    if wire and (working_set := _working_set()):
+    working_set = _working_set()
+    if working_set:
+        # Past this, MLX waits for queued work to free its buffers before it queues more.
+        mx.set_memory_limit(budget)
+    if wire and working_set:
         # Wired pages are never compressed or swapped out between requests.
         mx.set_wired_limit(min(budget, working_set))
+
+
+def release_pool() -> None:
+    mx.clear_cache()
 
 
 def gpu_bytes() -> int | None:

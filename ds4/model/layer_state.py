@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -45,12 +45,20 @@ class Rows:
     def fill(self, *buffers: mx.array, rows: int | None = None) -> None:
         """Start from a copy of their first `rows`, or of all, with room for at least one more."""
         rows = buffers[0].shape[2] if rows is None else rows
-        pairs = zip(buffers[::2], buffers[1::2], strict=True)
-        self._hold([self._ops.restore(*pair, capacity_for(rows + 1), rows) for pair in pairs])
-        self.cache.offset = rows
+        self._copy(buffers, rows, capacity_for(rows + 1))
+
+    def grow(self, tokens: int) -> None:
+        buffers, capacity = self.arrays(), capacity_for(self.rows_at(tokens))
+        if buffers and buffers[0].shape[2] < self.rows_at(tokens):
+            self._copy(buffers, self.cache.offset, capacity)
 
     def bytes_per_row(self) -> int:
         return _bytes_per_row(self.arrays())
+
+    def _copy(self, buffers: Sequence[mx.array], rows: int, capacity: int) -> None:
+        pairs = zip(buffers[::2], buffers[1::2], strict=True)
+        self._hold([self._ops.restore(*pair, capacity, rows) for pair in pairs])
+        self.cache.offset = rows
 
     def _hold(self, pairs: list[tuple[mx.array, mx.array]]) -> None:
         ((self.cache.keys, self.cache.values),) = pairs

@@ -61,7 +61,7 @@ def test_replies_that_outgrow_memory_together_take_turns_and_stay_right(
 
 
 def test_chunks_shrink_with_the_context_and_the_measured_rate():
-    pace = Pace(2048, tokens_per_second=1e6)
+    pace = Pace(16, 2048, tokens_per_second=1e6)
     assert pace.chunk(ALONE_SECONDS, 1000) == 2048
     assert pace.chunk(ALONE_SECONDS, 100_000) < 350
     for _ in range(30):
@@ -71,12 +71,13 @@ def test_chunks_shrink_with_the_context_and_the_measured_rate():
 
 @pytest.mark.parametrize(("wire", "expected"), [(True, [50 << 20]), (False, [])])
 def test_the_pool_is_capped_and_wiring_is_optional(drive, monkeypatch, wire, expected):
-    wired, pooled = [], []
+    wired, limited, pooled = [], [], []
     monkeypatch.setattr(device, "_working_set", lambda: 1 << 40)
     monkeypatch.setattr(mx, "set_wired_limit", wired.append)
+    monkeypatch.setattr(mx, "set_memory_limit", limited.append)
     monkeypatch.setattr(mx, "set_cache_limit", pooled.append)
     drive(memory_mb=30, wire_memory=wire)
-    assert wired == expected
+    assert (wired, limited) == (expected, [50 << 20])
     assert 0 < pooled[0] < (50 << 20) // 4
 
 
@@ -85,3 +86,21 @@ def test_a_long_reply_leaves_no_lazy_state_behind(drive, architecture, overlap):
     active = []
     driver.run(text(20), 200, on_token=lambda _: active.append(mx.get_active_memory()))
     assert min(active[-20:]) <= max(active[20:40])
+
+
+def test_a_prompt_in_many_chunks_grows_its_cache_once(drive):
+    driver = drive(prefill_chunk=128)
+    sizes = set()
+
+    def measure(_):
+        sizes.add(driver.loop._scheduler.running[0].checkpoint.cache.nbytes)
+
+    driver.assert_cold(driver.run(text(900), 2, on_progress=measure))
+    assert len(sizes) == 2
+
+
+def test_an_idle_engine_gives_its_buffer_pool_back(drive):
+    driver = drive()
+    driver.run(text(200))
+    driver.idle_status()
+    assert mx.get_cache_memory() == 0

@@ -21,8 +21,9 @@ def overlap(request, monkeypatch):
 
 
 @pytest.fixture
-def drive(tiny_model):
+def drive(tiny_model, monkeypatch):
     """Starts engines on tiny models with a random head, and closes them."""
+    monkeypatch.setattr(device, "matmul_tile", lambda: 16)
     drivers = []
 
     def start(architecture="qwen3", config=None, **settings):
