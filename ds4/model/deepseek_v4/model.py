@@ -66,21 +66,34 @@ class Trunk(PipelineMixin, Module):
         layout = _layout(tokens, cache[0])
         caches = [entry.caches if isinstance(entry, LayerView) else [entry] for entry in cache]
         streams = mx.repeat(self.embed_tokens(tokens)[:, :, None], self.args.hc_mult, axis=2)
-        rank = self.pipeline_rank
-        if rank < self.pipeline_size - 1:
-            streams = mx.distributed.recv_like(streams, rank + 1, group=self.stages)
-        for layer, own in zip(self.pipeline_layers, caches, strict=True):
-            streams = layer(streams, tokens, layout, own)
-        if rank > 0:
-            streams = mx.distributed.send(streams, rank - 1, group=self.stages)
-            # Prefill evaluates only the caches, and the next rank waits for this all the same.
-            window = caches[-1][0][0]
-            window.keys = mx.depends(window.keys, streams)
-        hidden = self.hc_head(streams)
-        if self.pipeline_size > 1:
-            hidden = mx.distributed.all_gather(hidden, group=self.stages)[: hidden.shape[0]]
+        if self.stages is None:
+            hidden = self.hc_head(self._run_layers(streams, tokens, layout, caches))
+        else:
+            hidden = self._run_stage(streams, tokens, layout, caches)
         normed: mx.array = self.norm(hidden)
         return normed
+
+    def _run_layers(
+        self, streams: mx.array, tokens: mx.array, layout: Layout, caches: Sequence[Any]
+    ) -> mx.array:
+        for layer, own in zip(self.pipeline_layers, caches, strict=True):
+            streams = layer(streams, tokens, layout, own)
+        return streams
+
+    def _run_stage(
+        self, streams: mx.array, tokens: mx.array, layout: Layout, caches: Sequence[Any]
+    ) -> mx.array:
+        rank, group = self.pipeline_rank, self.stages
+        if rank < self.pipeline_size - 1:
+            streams = mx.distributed.recv_like(streams, rank + 1, group=group)
+        streams = self._run_layers(streams, tokens, layout, caches)
+        if rank > 0:
+            streams = mx.distributed.send(streams, rank - 1, group=group)
+        hidden = mx.distributed.all_gather(self.hc_head(streams), group=group)[: tokens.shape[0]]
+        # Messages match by order alone. Ranks have different graphs, so passes that were
+        # evaluated together would send and receive in different orders.
+        mx.async_eval(hidden)
+        return hidden
 
 
 class Model(Module):
