@@ -47,6 +47,7 @@ class Profile:
 
 def build_loop(folder: ModelFolder, settings: Settings) -> tuple[StepLoop, Profile]:
     total = memory_budget(settings)
+    device.return_freed_memory()  # What loading the tokenizer left behind.
     model = load_model(folder, settings.trust_remote_code, total)
     if settings.kv_bits:
         quantize_caches(model.module, settings.kv_bits, folder.name)

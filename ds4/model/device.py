@@ -1,5 +1,7 @@
 """The machine's memory, and the limits that MLX is given."""
 
+import ctypes
+
 import mlx.core as mx
 import psutil
 
@@ -34,6 +36,12 @@ def limit_memory(budget: int, pool: int, wire: bool) -> None:
 
 def release_pool() -> None:
     mx.clear_cache()
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed pages for the thread that freed them, which may never want them again."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def gpu_bytes() -> int | None:

@@ -56,6 +56,7 @@ class Runner:
         self.vocabulary = expected.shape[-1]
         self.footprint = caches[0].footprint()
         self._quantized = any(part.quantized for part in caches[0].growing)
+        del caches  # Or they and the next probe's would set the process's peak memory.
         for self.packing in (Packing.ROUTED, Packing.SPLIT, Packing.NONE):
             if self.packing is Packing.NONE or self._reproduces(expected):
                 break
