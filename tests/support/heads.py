@@ -33,6 +33,7 @@ DFLASH_2 = {"conv_kernel_size": 3, "conv_group_size": 16, "selector_rank": 32, "
 
 _WIDTH, _HALF, _HEADS, _KV_HEADS, _HEAD_SIZE = 64, 32, 4, 2, 32
 _THETA = 10000.0
+_MASK = 3
 
 
 def load_head(model: Path, head: Path | None, kind="auto"):
@@ -59,9 +60,12 @@ def mtp_weights(target, scripted=True, seed=0) -> dict[str, np.ndarray]:
     weights = _random(shapes, seed)
     if scripted:
         _spare_codes(weights)
-        codes, _, _ = _codes(target)
+        codes, _, signs = _codes(target)
+        # It is wrong about what follows the third piece of a thought or an answer.
         mistaken = codes.copy()
-        mistaken[1::3] = np.roll(codes, 1, axis=0)[1::3]
+        for pieces in (target.script.thought, target.script.answer):
+            right, wrong = (signs[target.token(piece)] for piece in (pieces[2], pieces[0]))
+            mistaken[(codes == right).all(axis=1)] = wrong
         weights["fc.weight"][:_HALF] = 0
         weights["fc.weight"][:_HALF, :_HALF] = _solve(codes, mistaken)
     return weights
@@ -93,7 +97,7 @@ def as_original(weights: dict, fused_experts=True) -> dict:
 def build_dflash(folder: Path, target, scripted=True, seed=0, own=None, **config) -> Path:
     """`config` overrides entries of config.json, and `own` those of its dflash_config."""
     depth = target.config["num_hidden_layers"]
-    own = {"target_layer_ids": [0, depth - 1], "mask_token_id": 3} | (own or {})
+    own = {"target_layer_ids": [0, depth - 1], "mask_token_id": _MASK} | (own or {})
     second = "selector_rank" in own
     config = {
         "architectures": ["DFlash2DraftModel" if second else "DFlashDraftModel"],
@@ -144,14 +148,16 @@ def save_weights(file: Path, weights: dict, origin: str) -> None:
 def _teach_two_places(weights, target):
     """Query head n of the first layer looks n + 1 rows back, and follows the script from there."""
     _spare_codes(weights)
-    codes, following, default = _codes(target)
+    codes, following, signs = _codes(target)
     weights["fc.weight"][:_HALF] = np.hstack([np.eye(_HALF), np.zeros((_HALF, 3 * _HALF))])
     q, k, v, o = (weights[f"layers.0.self_attn.{name}_proj.weight"] for name in "qkvo")
     q[: 2 * _HEAD_SIZE] = k[:_HEAD_SIZE] = v[:_HEAD_SIZE] = 0
     constant = _solve(codes, np.ones((len(codes), 1)))
     k[: _HEAD_SIZE // 2, :_HALF] = constant
     # The mask token has the default code, and must say nothing.
-    v[:_HEAD_SIZE, :_HALF] = _solve(codes, codes * (codes != default).any(axis=1, keepdims=True))
+    v[:_HEAD_SIZE, :_HALF] = _solve(
+        codes, codes * (codes != signs[_MASK]).any(axis=1, keepdims=True)
+    )
     rates = _THETA ** -np.linspace(0, 1, _HEAD_SIZE // 2, endpoint=False)
     for head, wanted in enumerate((codes, following)):
         rows = slice(head * _HEAD_SIZE, (head + 1) * _HEAD_SIZE)
@@ -170,7 +176,7 @@ def _teach_two_places(weights, target):
 
 
 def _codes(target):
-    """The distinct codes, the code that follows each, and that of a token outside the script."""
+    """The distinct codes, the code that follows each, and each token's code."""
     saved = mx.load(str(target.path / "model.safetensors"))
     embedding, head = (
         np.array(next(a for name, a in saved.items() if name.endswith(end)).astype(mx.float32))
@@ -178,7 +184,7 @@ def _codes(target):
     )
     signs = np.sign(embedding[:, :_HALF])
     codes = np.unique(signs, axis=0)
-    return codes, signs[(codes @ head[:, :_HALF].T).argmax(axis=1)], signs[3]
+    return codes, signs[(codes @ head[:, :_HALF].T).argmax(axis=1)], signs
 
 
 def _spare_codes(weights):

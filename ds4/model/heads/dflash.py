@@ -20,7 +20,7 @@ from mlx_lm.models.rope_utils import initialize_rope
 from ds4.model.folder import ModelFolder
 from ds4.model.heads.dflash_config import DFlashConfig
 from ds4.model.heads.head import append, keys_and_values, scratch
-from ds4.model.heads.target import Target
+from ds4.model.heads.target import UNREADABLE, MisfitError, Target
 from ds4.model.views import Batch
 
 
@@ -49,6 +49,8 @@ class DFlashHead(Module):
         return [KVCache() for _ in self.layers]
 
     def fill(self, batch: Batch, tokens: mx.array, tapped: list[mx.array]) -> None:
+        if tapped[0].shape != (*tokens.shape, self.target.width):
+            raise MisfitError(UNREADABLE)
         context = self.hidden_norm(self.fc(mx.concatenate(tapped, axis=-1)))
         for index, layer in enumerate(self.layers):
             attention = layer.self_attn

@@ -8,6 +8,8 @@ import mlx.core as mx
 
 from ds4.kernels.layers import Layer
 
+UNREADABLE = "heads cannot read models of this architecture"
+
 
 class MisfitError(Exception):
     """Why a head cannot draft for a target, as a clause in which "it" is the head."""
@@ -28,7 +30,7 @@ class Target:
     def of(cls, model: Any) -> "Target":
         trunk = _owner(model, lambda module: "embed_tokens" in module and "layers" in module)
         if trunk is None:
-            raise MisfitError("heads cannot read models of this architecture")
+            raise MisfitError(UNREADABLE)
         outer = _owner(model, lambda module: "lm_head" in module)
         embedded = trunk.embed_tokens(mx.array([[0]]))
         return cls(
