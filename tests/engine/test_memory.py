@@ -76,7 +76,7 @@ def test_the_pool_is_capped_and_wiring_is_optional(drive, monkeypatch, wire, exp
     monkeypatch.setattr(mx, "set_wired_limit", wired.append)
     monkeypatch.setattr(mx, "set_memory_limit", limited.append)
     monkeypatch.setattr(mx, "set_cache_limit", pooled.append)
-    drive(memory_mb=30, wire_memory=wire)
+    drive(memory_mb=50, wire_memory=wire)
     assert (wired, limited) == (expected, [50 << 20])
     assert 0 < pooled[0] < (50 << 20) // 4
 

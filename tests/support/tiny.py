@@ -112,7 +112,9 @@ def _array(values: np.ndarray, dtype: str) -> mx.array:
 def _save_tokenizer(folder: Path, tokenizer: Tokenizer, template: Template) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
+        "tokenizer_class": "TokenizersBackend",
+        # Without an auto_map, transformers swaps in Qwen3.5's own pre-tokenizer for that model.
+        "auto_map": {"AutoTokenizer": [None, None]},
         "bos_token": template.bos,
         "eos_token": template.end,
         "clean_up_tokenization_spaces": False,
