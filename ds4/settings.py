@@ -85,5 +85,13 @@ class Settings:
     checkpoint_mb: int | None = None
     """The most that checkpoints may fill. 0 keeps none; None derives it from the budget."""
     rebuild: Literal["background", "lazy"] = "background"
+    kv_disk_dir: Path | None = None
+    """None is a folder in the user's cache folder."""
+    kv_disk_space_mb: int = 4096
+    """0 turns the disk tier off."""
+    kv_cache_min_tokens: int = 512
+    """Shorter prefixes are neither written to disk nor read from it."""
+    kv_disk_bits: Literal[8] | None = None
+    """None stores rows as they are."""
     speculation: Speculation = Speculation()
     trace: Path | None = None

@@ -15,11 +15,30 @@ pytest_plugins = ["tests.support.engine_fixtures"]
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_SCRATCH = pytest.StashKey[str]()
+
 
 def pytest_configure(config):
-    # Never the user's own folder, but the same one in every run and worker, so that the CPU
-    # kernels are compiled once. Child processes inherit it.
-    os.environ["DS4_CACHE_DIR"] = str(_lasting_folder(config) / "ds4")
+    scratch = tempfile.TemporaryDirectory(prefix="ds4-tests-", ignore_cleanup_errors=True)
+    config.add_cleanup(scratch.cleanup)
+    config.stash[_SCRATCH] = scratch.name
+    _use_new_cache_folder(config)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    # A hook, because an autouse fixture would run after the module's and the session's.
+    _use_new_cache_folder(item.config)
+
+
+def _use_new_cache_folder(config):
+    """No test finds another's checkpoints, but all share the kernels. Children inherit it."""
+    folder = Path(tempfile.mkdtemp(dir=config.stash[_SCRATCH]))
+    for name in ("kernels", "metal"):
+        shared = _lasting_folder(config) / "ds4" / name
+        shared.mkdir(parents=True, exist_ok=True)
+        (folder / name).symlink_to(shared)
+    os.environ["DS4_CACHE_DIR"] = str(folder)
 
 
 @pytest.fixture(scope="session")

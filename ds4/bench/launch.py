@@ -30,7 +30,7 @@ def interrupt(number: int, frame: object) -> None:
 
 
 def ds4_command(flags: Sequence[str]) -> list[str]:
-    return [sys.executable, "-m", "ds4.cli.serve", *flags]
+    return [sys.executable, "-m", "ds4.cli.serve", "--kv-disk-space-mb", "0", *flags]
 
 
 @contextlib.contextmanager

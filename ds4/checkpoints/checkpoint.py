@@ -20,6 +20,8 @@ class Checkpoint:
     """Leading tokens that the conversation will send again, if the rest is known to be dropped."""
     prefetched_from: int | None = None
     """From here on the tokens were rebuilt in the background, and no request has used them."""
+    branches: frozenset[int] = frozenset()
+    """Where later prompts are likely to leave these tokens."""
 
     @property
     def useful(self) -> int:
@@ -54,4 +56,5 @@ class Match:
 
     def fork(self, tokens: Tokens) -> Checkpoint:
         cache = self.checkpoint.cache
-        return Checkpoint(tokens, cache.fork(cache.mark_at(self.position)), borrowed=self.position)
+        copy = cache.fork(cache.mark_at(self.position))
+        return Checkpoint(tokens, copy, borrowed=self.position, branches=self.checkpoint.branches)

@@ -111,3 +111,31 @@ def _add_checkpoints(add: Callable[..., object]) -> None:
         choices=("background", "lazy"),
         help="prefill the next turn while idle, or only when it is asked for (default: background)",
     )
+    add_disk_folder(add)
+    add(
+        "--kv-disk-space-mb",
+        type=whole_number(0),
+        metavar="MB",
+        help=f"disk space for checkpoints; 0 writes none (default: {_DEFAULTS.kv_disk_space_mb})",
+    )
+    add(
+        "--kv-cache-min-tokens",
+        type=whole_number(1),
+        metavar="N",
+        help=f"shortest prefix to keep on disk (default: {_DEFAULTS.kv_cache_min_tokens})",
+    )
+    add(
+        "--kv-disk-bits",
+        type=int,
+        choices=(8,),
+        help="round keys and values on disk, which changes replies slightly (default: lossless)",
+    )
+
+
+def add_disk_folder(add: Callable[..., object]) -> None:
+    add(
+        "--kv-disk-dir",
+        type=Path,
+        metavar="DIR",
+        help="folder for checkpoints (default: in the user's cache folder)",
+    )

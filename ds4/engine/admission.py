@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from ds4.checkpoints.checkpoint import Checkpoint, Match
+from ds4.checkpoints.disk.tier import DiskTier
 from ds4.checkpoints.store import CheckpointStore
 from ds4.engine.budget import Budget
 from ds4.engine.marks import plan_marks
@@ -26,11 +27,13 @@ class Admission:
         self,
         budget: Budget,
         store: CheckpointStore,
+        disk: DiskTier | None,
         rebuilds: RebuildQueue,
         new_cache: Callable[[], SequenceCache],
     ) -> None:
         self._budget = budget
         self._store = store
+        self._disk = disk
         self._rebuilds = rebuilds
         self._new_cache = new_cache
 
@@ -56,15 +59,20 @@ class Admission:
         return False
 
     def admit(self, sequence: Sequence, running: list[Sequence]) -> Resume | None:
-        """None if it does not fit beside the running sequences."""
+        """None if it does not fit beside the running sequences, or is still being read from disk."""
         tokens = sequence.tokens
         match, source = self._best_match(sequence, running)
-        self._plan_marks(sequence, match)
+        branches = self._plan_marks(sequence, match)
         left = self._reserve(sequence, running)
         if left < 0 and running:
             return None
         diverged = None if match is None or match.supersedes else match.common
-        if match is None or source == "none":
+        if self._disk and (stored := self._disk.match(tokens, len(tokens) - 1, match)):
+            self._store.shrink(left)
+            if (cache := self._disk.load(stored, alone=not running)) is None:
+                return None
+            checkpoint, source, diverged = Checkpoint(tokens, cache), "disk", stored.diverged
+        elif match is None or source == "none":
             self._store.shrink(left)
             checkpoint = Checkpoint(tokens, self._new_cache())
         elif source == "running":
@@ -73,7 +81,7 @@ class Admission:
         else:
             source = "rebuild" if self._store.count_use(match) else source
             checkpoint = self._claim(match, sequence, left)
-        checkpoint.owner = sequence.number
+        checkpoint.owner, checkpoint.branches = sequence.number, branches
         checkpoint.thin(sequence.most_marks, sequence.favoured_marks)
         sequence.checkpoint = checkpoint
         # A checkpoint that was taken over may hold longer buffers than this sequence needs.
@@ -101,7 +109,8 @@ class Admission:
                 best, source = live, "running"
         return best, source
 
-    def _plan_marks(self, sequence: Sequence, match: Match | None) -> None:
+    def _plan_marks(self, sequence: Sequence, match: Match | None) -> frozenset[int]:
+        """Returns the positions that later prompts are likely to branch from."""
         start, end = match.position if match else 0, len(sequence.tokens) - 1
         # Where prompts have parted once, they are likely to part again.
         branches = [*self._rebuilds.branch_points(sequence.tokens), match.common if match else 0]
@@ -110,6 +119,7 @@ class Admission:
         inherited = sum(at <= start for at in match.checkpoint.cache.marks) if match else 0
         marks = inherited + len(sequence.wanted_marks) + _SPARE_MARKS
         sequence.most_marks = min(marks, self._budget.marks)
+        return frozenset(chosen)
 
     def _claim(self, match: Match, sequence: Sequence, left: int) -> Checkpoint:
         store = self._store

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from ds4.checkpoints.disk.identity import weights_identity
+from ds4.checkpoints.disk.opening import open_tier
 from ds4.engine.budget import Budget
 from ds4.engine.drafting import Drafting
 from ds4.engine.loop import StepLoop
@@ -47,6 +49,7 @@ class Profile:
 
 def build_loop(folder: ModelFolder, settings: Settings) -> tuple[StepLoop, Profile]:
     total = memory_budget(settings)
+    weights = weights_identity(folder) if settings.kv_disk_space_mb else None
     device.return_freed_memory()  # What loading the tokenizer left behind.
     model = load_model(folder, settings.trust_remote_code, total)
     if settings.kv_bits:
@@ -74,7 +77,8 @@ def build_loop(folder: ModelFolder, settings: Settings) -> tuple[StepLoop, Profi
     tree_budget = settings.speculation.tree_budget
     drafting = Drafting(drafters, runner, budget, tree_budget) if drafters else None
     limits = budget.store_limits(settings, folder.context)
-    loop = StepLoop(runner, budget, limits, pace, drafting, settings)
+    disk = open_tier(runner, folder.name, weights, settings) if weights else None
+    loop = StepLoop(runner, budget, limits, disk, pace, drafting, settings)
     return loop, Profile(
         architecture=model.architecture,
         parameters=model.parameters,

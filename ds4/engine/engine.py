@@ -143,7 +143,7 @@ class Engine:
             return 0
         if delivery := self._delivery_wait():
             return delivery
-        return 0 if loop.background() else None
+        return loop.background()
 
     def _read_mail(self, loop: "StepLoop", patience: float | None) -> None:
         try:

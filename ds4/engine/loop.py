@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
+from ds4.checkpoints.disk.tier import DiskTier
 from ds4.checkpoints.store import CheckpointStore, StoreLimits
 from ds4.engine.admission import Admission
 from ds4.engine.budget import Budget
@@ -29,6 +30,7 @@ class StepLoop:
         runner: Runner,
         budget: Budget,
         limits: StoreLimits,
+        disk: DiskTier | None,
         pace: Pace,
         drafting: Drafting | None,
         settings: Settings,
@@ -39,8 +41,9 @@ class StepLoop:
         self._rebuilds_in_background = settings.rebuild == "background"
         self._rebuilt = 0
         self.store = CheckpointStore(limits)
+        self.disk = disk
         self._rebuilds = RebuildQueue(self.store, budget)
-        admission = Admission(budget, self.store, self._rebuilds, runner.new_cache)
+        admission = Admission(budget, self.store, disk, self._rebuilds, runner.new_cache)
         self._scheduler = Scheduler(admission, self.store, pace, settings.max_batch)
         # On a CPU, Python and the model compete for the same cores, so there is nothing to hide.
         self._stepper = Stepper(runner, pace, self._guard, overlap=device.has_gpu())
@@ -53,6 +56,8 @@ class StepLoop:
         self._scheduler.waiting.append(sequence)
 
     def warm(self, turn: Sequence, prefix: Tokens, marks: tuple[int, ...]) -> None:
+        if self.disk:
+            self.disk.pause()
         self.store.expect(turn.number, prefix)
         if self._rebuilds_in_background:
             self._rebuilds.add(Job(turn.tokens[: turn.prompt_length], prefix, marks))
@@ -62,6 +67,9 @@ class StepLoop:
             if sequence.cancelled:
                 self._finish(sequence)
         self._admit()
+        if self.disk:
+            self.disk.pause()
+            self.disk.end_admissions()
         works: list[Work] = []
         try:
             if self._should_catch_up():
@@ -78,9 +86,17 @@ class StepLoop:
                 if sequence in planned or sequence.in_flight:
                     self._fail(sequence, error, keep=False)
 
-    def background(self) -> bool:
-        """Do one short piece of cache work. False if there is none."""
+    def background(self) -> float | None:
+        """Do one short piece of cache work. Returns the seconds until the next, if one is left."""
         self._stepper.settle()
+        if self.disk and self.disk.overdue:
+            return self.disk.save(self.store) or 0
+        if self._rebuild():
+            return 0
+        return self.disk.save(self.store) if self.disk else None
+
+    def _rebuild(self) -> bool:
+        """False if there is nothing to rebuild."""
         claimed = self._rebuilds.resume()
         if claimed is None:
             return False
@@ -105,6 +121,8 @@ class StepLoop:
         for sequence in (*self._scheduler.running, *self._scheduler.waiting):
             self._fail(sequence, EngineError("the engine is shutting down"))
         self._stepper.settle()
+        if self.disk:
+            self.disk.close(self.store)
 
     def status(self) -> Status:
         running = self._scheduler.running
@@ -117,6 +135,7 @@ class StepLoop:
             weight_bytes=self._budget.weights,
             live_bytes=sum(sequence.reserved_bytes for sequence in running),
             checkpoint_bytes=self.store.nbytes,
+            disk_bytes=self.disk.shelf.nbytes if self.disk else 0,
             gpu_bytes=device.gpu_bytes(),
             forwarded_tokens=self._stepper.forwarded,
             rebuilt_tokens=self._rebuilt,

@@ -90,6 +90,7 @@ class RebuildQueue:
         else:
             checkpoint = store.fork(match, tokens)
         checkpoint.owner = None
+        checkpoint.branches = checkpoint.branches.union(job.marks)
         if checkpoint.prefetched_from is None:
             checkpoint.prefetched_from = match.position
         job.reached = match.position

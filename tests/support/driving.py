@@ -75,6 +75,7 @@ class Reply:
 class Driver:
     def __init__(self, folder, **settings):
         self.folder = folder
+        settings.setdefault("kv_disk_space_mb", 4096 if "kv_disk_dir" in settings else 0)
         settings = Settings(
             model=str(folder),
             **{"speculation": Speculation(types=("none",)), "kernels": "off", **settings},

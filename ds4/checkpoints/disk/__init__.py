@@ -1,0 +1,1 @@
+"""Checkpoints that outlast the process. docs/disk-cache.md describes the files."""
