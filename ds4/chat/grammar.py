@@ -59,4 +59,4 @@ def quote(text: str) -> str:
 
 
 def regex(pattern: str) -> str:
-    return f"/{regex_to_lark(pattern, 'dw')}/"
+    return f"/{regex_to_lark(whole_characters(pattern), 'dw')}/"

@@ -1,5 +1,7 @@
 """The formats that ds4 reads itself. A template's is the one it writes a call in."""
 
+from dataclasses import replace
+
 from ds4.chat.calls.base import CallFormat
 from ds4.chat.calls.gemma import GemmaCalls
 from ds4.chat.calls.headed import HarmonyCalls, HeadedCalls, KimiCalls, MistralCalls
@@ -55,10 +57,8 @@ _DEEPSEEK_V31 = HeadedCalls(
     close="<｜tool▁call▁end｜>",
     head_end="<｜tool▁sep｜>",
 )
-_DEEPSEEK_R1 = HeadedCalls(
-    section_open="<｜tool▁calls▁begin｜>",
-    section_close="<｜tool▁calls▁end｜>",
-    open="<｜tool▁call▁begin｜>",
+_DEEPSEEK_R1 = replace(
+    _DEEPSEEK_V31,
     close="\n```<｜tool▁call▁end｜>",
     separator="\n",
     before_name="function<｜tool▁sep｜>",
