@@ -11,20 +11,16 @@ from ds4.checkpoints.disk.identity import weights_identity
 from ds4.checkpoints.disk.opening import open_tier
 from ds4.engine.budget import Budget
 from ds4.engine.drafting import Drafting
+from ds4.engine.host import Host
 from ds4.engine.loop import StepLoop
 from ds4.engine.pace import Pace
 from ds4.kernels.plain_sampling import Draw
-from ds4.kernels.selection import select_ops
 from ds4.kernels.verdict import Verdict
 from ds4.model import device
-from ds4.model.fit import MB, memory_budget
+from ds4.model.fit import MB
 from ds4.model.folder import ModelFolder
-from ds4.model.loading import load_model
-from ds4.model.quantized import quantize_caches
-from ds4.model.rehearsal import rehearse
 from ds4.model.runner import Runner
 from ds4.model.span import Span
-from ds4.model.tuning import tune
 from ds4.settings import Settings
 from ds4.speculate.loading import load_drafters
 
@@ -47,16 +43,14 @@ class Profile:
     verdicts: tuple[Verdict, ...]
 
 
-def build_loop(folder: ModelFolder, settings: Settings) -> tuple[StepLoop, Profile]:
-    total = memory_budget(settings)
+def build_loop(
+    folder: ModelFolder, settings: Settings, host: Host | None = None
+) -> tuple[StepLoop, Profile]:
+    host = host or Host()
     weights = weights_identity(folder) if settings.kv_disk_space_mb else None
     device.return_freed_memory()  # What loading the tokenizer left behind.
-    model = load_model(folder, settings.trust_remote_code, total)
-    if settings.kv_bits:
-        quantize_caches(model.module, settings.kv_bits, folder.name)
-    ops = select_ops(settings)
-    tune(model.module, ops)
-    runner = Runner(model.module, ops)
+    hosted = host.load(folder, settings)
+    model, runner, total = hosted.model, hosted.runner, hosted.memory
     drafters = load_drafters(folder, runner, settings)
     budget = Budget(
         total,
@@ -72,7 +66,7 @@ def build_loop(folder: ModelFolder, settings: Settings) -> tuple[StepLoop, Profi
         context,
     )
     log.info("Batches: %s", runner.packing.value)
-    verdicts = ops.calibrate(lambda: rehearse(runner))
+    verdicts = host.calibrate(runner)
     pace = Pace(device.matmul_tile(), settings.prefill_chunk, _warm_up(runner))
     tree_budget = settings.speculation.tree_budget
     drafting = Drafting(drafters, runner, budget, tree_budget) if drafters else None
@@ -86,7 +80,7 @@ def build_loop(folder: ModelFolder, settings: Settings) -> tuple[StepLoop, Profi
         weight_bytes=model.weight_bytes,
         vocabulary=runner.vocabulary,
         context=context,
-        kernels=ops.name,
+        kernels=runner.ops.name,
         verdicts=verdicts,
     )
 

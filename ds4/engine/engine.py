@@ -25,6 +25,9 @@ log = logging.getLogger(__name__)
 _DELIVERY_GRACE = 1.0
 """Seconds that background work waits for a finished reply to reach a slow client."""
 
+Letter = Callable[["StepLoop"], None]
+Wait = Callable[[queue.SimpleQueue[Letter], float | None], Letter]
+
 
 @dataclass(frozen=True)
 class Ticket:
@@ -36,11 +39,16 @@ class Ticket:
 
 class Engine:
     def __init__(
-        self, build: Callable[[], "StepLoop"], release: Callable[[], None], step_timeout: float
+        self,
+        build: Callable[[], "StepLoop"],
+        release: Callable[[], None],
+        step_timeout: float,
+        wait: Wait = lambda mail, seconds: mail.get(timeout=seconds),
     ) -> None:
         """Runs `build` on the new thread and waits for it. `release` is that thread's last act."""
         self._step_timeout = step_timeout
-        self._mail: queue.SimpleQueue[Callable[[StepLoop], None]] = queue.SimpleQueue()
+        self._wait = wait
+        self._mail: queue.SimpleQueue[Letter] = queue.SimpleQueue()
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
         self._open: set[Ticket] = set()
@@ -148,7 +156,7 @@ class Engine:
     def _read_mail(self, loop: "StepLoop", patience: float | None) -> None:
         try:
             if patience != 0:
-                self._mail.get(timeout=patience)(loop)
+                self._wait(self._mail, patience)(loop)
             while not self._mail.empty():
                 self._mail.get()(loop)
         except queue.Empty:

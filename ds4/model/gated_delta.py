@@ -48,4 +48,6 @@ def mix(layer: Any, hidden: mx.array, view: LayerView) -> mx.array:
 
     gate = mx.unflatten(layer.in_proj_z(hidden), -1, (-1, layer.head_v_dim))
     mixed: mx.array = layer.out_proj(layer.norm(batch.join(outputs), gate).flatten(-2))
+    if layer.sharding_group is not None:
+        return mx.distributed.all_sum(mixed, group=layer.sharding_group)
     return mixed

@@ -29,11 +29,11 @@ class Hooks:
         for layer in layers:
             for child in layer.values():
                 if isinstance(child, nn.Module) and _takes_cache(child):
-                    _intercept(child, _mixer)
+                    intercept(child, _mixer)
         norm = _final_norm(model, layers[-1])
         self.picks_rows = norm is not None
         if norm is not None:
-            _intercept(norm, self._pick)
+            intercept(norm, self._pick)
 
     def _pick(self, stock: Callable[..., Any], norm: nn.Module, hidden: Any, *rest: Any) -> Any:
         if self.rows is not None:
@@ -48,7 +48,7 @@ class Taps:
         self._layers = layers
         self._outputs: dict[int, mx.array] = {}
         for index in set(layers):
-            _intercept(model.layers[index], partial(self._keep, index))
+            intercept(model.layers[index], partial(self._keep, index))
 
     def take(self) -> list[mx.array]:
         outputs, self._outputs = self._outputs, {}
@@ -111,7 +111,7 @@ def _final_norm(model: nn.Module, last_layer: nn.Module) -> nn.Module | None:
     return None
 
 
-def _intercept(module: Any, handler: Callable[..., Any]) -> None:
+def intercept(module: Any, handler: Callable[..., Any]) -> None:
     # A subclass, unlike a wrapper, keeps the attributes that the model's code reads.
     kind = type(module)
 

@@ -4,7 +4,7 @@ import json
 import tempfile
 import textwrap
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,9 +37,15 @@ class LoadedModel:
 
 
 def load_model(
-    folder: ModelFolder, trust_remote_code: bool, memory: int | None = None
+    folder: ModelFolder,
+    trust_remote_code: bool,
+    memory: int | None = None,
+    divide: Callable[[nn.Module], None] = lambda module: None,
 ) -> LoadedModel:
-    """Read all weights, if they fit in `memory`. Call it on the thread that will run the model."""
+    """Read all weights, if they fit in `memory`. Call it on the thread that will run the model.
+
+    `divide` may drop parts of the model first, which are then never read.
+    """
     check_fit(folder.name, folder.weight_bytes, memory)
     try:
         with _tidy_view(folder) as view:
@@ -49,9 +55,10 @@ def load_model(
                 get_model_classes=model_classes,
                 trust_remote_code=trust_remote_code,
             )
+            divide(module)
             if mx.default_device() == mx.cpu and widen_experts(module):
                 name = f"{folder.name}, with its experts in float32 as a CPU needs them,"
-                check_fit(name, _weight_bytes(module), memory)
+                check_fit(name, weight_bytes(module), memory)
             mx.eval(module.parameters())
     except ModelError:
         raise
@@ -63,11 +70,11 @@ def load_model(
         architecture=str(folder.config.get("model_type", "custom")),
         parameters=mlx_lm_utils.get_total_parameters(module),
         quantization=_quantization(module),
-        weight_bytes=_weight_bytes(module),
+        weight_bytes=weight_bytes(module),
     )
 
 
-def _weight_bytes(module: nn.Module) -> int:
+def weight_bytes(module: nn.Module) -> int:
     weights = tree_flatten(module.parameters(), destination={})
     assert isinstance(weights, dict)
     return sum(array.nbytes for array in weights.values())

@@ -6,11 +6,11 @@ import time
 from ds4.chat.format import ChatFormat
 from ds4.engine.build import Profile, build_loop, release_thread
 from ds4.engine.engine import Engine
+from ds4.engine.host import Host
 from ds4.engine.loop import StepLoop
 from ds4.model.deepseek_v4.chat import ALIASES
 from ds4.model.deepseek_v4.config import MODEL_TYPE as DEEPSEEK_V4
-from ds4.model.fit import memory_budget
-from ds4.model.folder import ModelFolder, find_model
+from ds4.model.folder import ModelFolder
 from ds4.model.tokenizer import load_tokenizer
 from ds4.service.defaults import model_sampling
 from ds4.service.info import ModelInfo, StopToken
@@ -21,11 +21,12 @@ from ds4.settings import Settings
 log = logging.getLogger(__name__)
 
 
-def start(settings: Settings) -> Service:
-    folder = find_model(settings.model, settings.trust_remote_code, memory=memory_budget(settings))
+def start(settings: Settings, host: Host | None = None) -> Service:
+    host = host or Host()
+    folder = host.find(settings)
     log.info("Loading %s", folder.name)
     tokenizer = load_tokenizer(folder.path, settings.trust_remote_code)
-    engine, profile = _start_engine(folder, settings)
+    engine, profile = _start_engine(folder, settings, host)
     try:
         chats = ChatFormat(
             folder.path, tokenizer, vocabulary=profile.vocabulary, think=settings.think
@@ -43,15 +44,15 @@ def start(settings: Settings) -> Service:
     return Service(engine, chats, info, journal, sampling, settings.max_tokens)
 
 
-def _start_engine(folder: ModelFolder, settings: Settings) -> tuple[Engine, Profile]:
+def _start_engine(folder: ModelFolder, settings: Settings, host: Host) -> tuple[Engine, Profile]:
     profiles = []
 
     def build() -> StepLoop:
-        loop, profile = build_loop(folder, settings)
+        loop, profile = build_loop(folder, settings, host)
         profiles.append(profile)
         return loop
 
-    return Engine(build, release_thread, settings.step_timeout), profiles[0]
+    return Engine(build, release_thread, settings.step_timeout, host.wait), profiles[0]
 
 
 def _describe(folder: ModelFolder, profile: Profile, chats: ChatFormat) -> ModelInfo:

@@ -1,0 +1,50 @@
+"""Where the model runs: in this one process, unless a cluster puts its rank 0 in this place."""
+
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import TypeVar
+
+from ds4.kernels.selection import select_ops
+from ds4.kernels.verdict import Verdict
+from ds4.model.fit import memory_budget
+from ds4.model.folder import ModelFolder, find_model
+from ds4.model.loading import LoadedModel, load_model
+from ds4.model.quantized import quantize_caches
+from ds4.model.rehearsal import rehearse
+from ds4.model.runner import Runner
+from ds4.model.tuning import tune
+from ds4.settings import Settings
+
+Letter = TypeVar("Letter")
+
+
+@dataclass(frozen=True)
+class Hosted:
+    model: LoadedModel
+    runner: Runner
+    memory: int
+    """The budget for its weights and caches."""
+
+
+class Host:
+    """All but `find` run on the MLX thread."""
+
+    def find(self, settings: Settings) -> ModelFolder:
+        memory = memory_budget(settings)
+        return find_model(settings.model, settings.trust_remote_code, memory=memory)
+
+    def load(self, folder: ModelFolder, settings: Settings) -> Hosted:
+        memory = memory_budget(settings)
+        model = load_model(folder, settings.trust_remote_code, memory)
+        if settings.kv_bits:
+            quantize_caches(model.module, settings.kv_bits, folder.name)
+        ops = select_ops(settings)
+        tune(model.module, ops)
+        return Hosted(model, Runner(model.module, ops), memory)
+
+    def calibrate(self, runner: Runner) -> tuple[Verdict, ...]:
+        return runner.ops.calibrate(lambda: rehearse(runner))
+
+    def wait(self, mail: SimpleQueue[Letter], seconds: float | None) -> Letter:
+        """How the idle engine waits. Raises queue.Empty when the time is up."""
+        return mail.get(timeout=seconds)
