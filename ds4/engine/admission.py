@@ -59,7 +59,7 @@ class Admission:
         return False
 
     def admit(self, sequence: Sequence, running: list[Sequence]) -> Resume | None:
-        """None if it does not fit beside the running sequences, or is still being read from disk."""
+        """None if it does not fit beside the running sequences, or is still loading from disk."""
         tokens = sequence.tokens
         match, source = self._best_match(sequence, running)
         branches = self._plan_marks(sequence, match)
