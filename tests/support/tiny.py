@@ -101,7 +101,7 @@ def build_model(
     _write_json(folder / "config.json", config)
     defaults = end | (_GREEDY if script else {})
     _write_json(folder / "generation_config.json", defaults | (generation or {}))
-    _save_tokenizer(folder, tokenizer, template)
+    _save_tokenizer(folder, architecture, tokenizer, template)
     return TinyModel(folder, script, config, tokenizer)
 
 
@@ -109,16 +109,19 @@ def _array(values: np.ndarray, dtype: str) -> mx.array:
     return mx.array(values, mx.int32 if values.dtype.kind == "i" else getattr(mx, dtype))
 
 
-def _save_tokenizer(folder: Path, tokenizer: Tokenizer, template: Template) -> None:
+def _save_tokenizer(
+    folder: Path, architecture: str, tokenizer: Tokenizer, template: Template
+) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {
         "tokenizer_class": "TokenizersBackend",
-        # Without an auto_map, transformers swaps in Qwen3.5's own pre-tokenizer for that model.
-        "auto_map": {"AutoTokenizer": [None, None]},
         "bos_token": template.bos,
         "eos_token": template.end,
         "clean_up_tokenization_spaces": False,
     }
+    if architecture.startswith("qwen3_5"):
+        # Without an auto_map, transformers swaps in this family's own pre-tokenizer.
+        settings["auto_map"] = {"AutoTokenizer": [None, None]}
     _write_json(folder / "tokenizer_config.json", settings)
     if template.text is not None:
         (folder / "chat_template.jinja").write_text(template.text, encoding="utf-8")
