@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_lm import utils
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
 from ds4.chat.tokenizer import CallParser, Tokenizer
 from ds4.errors import ModelError
@@ -34,6 +34,10 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
 
 def _adapt(wrapper: Any, folder: Path) -> Tokenizer:
     inner = wrapper._tokenizer
+    if isinstance(inner, TokenizersBackend) and type(inner).__module__.startswith("transformers."):
+        # What the backend was built from is never read again, and is larger than the backend.
+        for name in ("_vocab", "_merges"):
+            vars(inner).pop(name, None)
     # Conversions of vision models may keep the template in their processor's file only.
     processor_file = folder / "chat_template.json"
     if inner.chat_template is None and processor_file.is_file():
