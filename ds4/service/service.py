@@ -1,10 +1,11 @@
 """The one door to the model, for every API."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from queue import SimpleQueue
 from typing import Protocol
 
 from ds4.chat.conversation import Chat
@@ -16,7 +17,7 @@ from ds4.engine.status import Status
 from ds4.errors import ContextOverflowError, RequestError
 from ds4.service.choice import Choice
 from ds4.service.defaults import resolve_sampling
-from ds4.service.events import Event, Finished
+from ds4.service.events import Event, Failed, Finished
 from ds4.service.info import ModelInfo
 from ds4.service.journal import Journal
 from ds4.service.requests import ChatRequest, CompletionRequest, Generation
@@ -86,6 +87,23 @@ class Service:
             )
             turn.tickets.append(self._engine.submit(own, choice))
         return turn
+
+    @contextmanager
+    def events(self, request: ChatRequest | CompletionRequest) -> Iterator[Iterator[Event]]:
+        """`submit` for a caller that may block. A failure is raised, and leaving cancels."""
+        inbox: SimpleQueue[Event] = SimpleQueue()
+
+        def receive() -> Iterator[Event]:
+            open_choices = request.generation.n
+            while open_choices:
+                event = inbox.get()
+                if isinstance(event, Failed):
+                    raise event.error
+                open_choices -= isinstance(event, Finished)
+                yield event
+
+        with closing(self.submit(request, inbox.put)):
+            yield receive()
 
     def count_tokens(self, chat: Chat) -> int:
         return self._chats.count(chat)

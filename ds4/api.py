@@ -1,0 +1,183 @@
+"""The Python API."""
+
+import atexit
+import os
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, cast
+
+from ds4.chat.conversation import Chat, Message, Role, Thinking
+from ds4.chat.deltas import Reasoning, Text
+from ds4.engine.request import Sampling
+from ds4.errors import RequestError
+from ds4.service.events import Finished, Output
+from ds4.service.requests import ChatRequest, CompletionRequest, Generation
+from ds4.settings import Settings
+
+if TYPE_CHECKING:
+    from ds4.service.service import Service
+
+Messages = str | Sequence[Mapping[str, str]]
+
+
+class Options(TypedDict, total=False):
+    """Per request. Sampling that is left out follows the model's generation config."""
+
+    max_tokens: int
+    stop: str | Sequence[str]
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float]
+    seed: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """More of the answer, or more of the reasoning."""
+
+    text: str = ""
+    reasoning: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    text: str
+    reasoning: str
+    finish_reason: str
+    """Either "stop" or "length"."""
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+class Model:
+    """A loaded model, from `load`. Calls from several threads run as one batch."""
+
+    def __init__(self, service: "Service") -> None:
+        self._service = service
+        atexit.register(self.close)
+
+    @property
+    def name(self) -> str:
+        return self._service.info.name
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its reply can have together."""
+        return self._service.info.context
+
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        think: bool | None = None,
+        thinking_budget: int | None = None,
+        **options: Unpack[Options],
+    ) -> Reply:
+        """`messages` is one user message, or mappings with a role and a content."""
+        return self._reply(_chat_request(messages, think, thinking_budget, options))
+
+    def stream(
+        self,
+        messages: Messages,
+        *,
+        think: bool | None = None,
+        thinking_budget: int | None = None,
+        **options: Unpack[Options],
+    ) -> Generator[Chunk, None, None]:
+        """Like `chat`, as the reply is generated. Closing the generator cancels the reply."""
+        request = _chat_request(messages, think, thinking_budget, options)
+        with self._service.events(request) as events:
+            for event in events:
+                match event:
+                    case Output(delta=Text(text)):
+                        yield Chunk(text=text)
+                    case Output(delta=Reasoning(text)):
+                        yield Chunk(reasoning=text)
+
+    def complete(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Reply:
+        """Continue text or token ids, with no chat template."""
+        return self._reply(CompletionRequest(prompt, _generation(options)))
+
+    def close(self) -> None:
+        """Saves checkpoints to disk and frees the model."""
+        atexit.unregister(self.close)
+        self._service.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _reply(self, request: ChatRequest | CompletionRequest) -> Reply:
+        with self._service.events(request) as events:
+            finished = next(event for event in events if isinstance(event, Finished))
+        return Reply(
+            text=finished.message.content,
+            reasoning=finished.message.reasoning or "",
+            finish_reason=finished.reason,
+            prompt_tokens=finished.usage.prompt_tokens,
+            cached_tokens=finished.usage.cached_tokens,
+            completion_tokens=finished.usage.completion_tokens,
+        )
+
+
+def load(
+    model: str | os.PathLike[str] | None = None,
+    *,
+    context: int | None = None,
+    memory_mb: int | None = None,
+    trust_remote_code: bool = False,
+) -> Model:
+    """Load a folder or a Hugging Face name. None is the default model for this machine."""
+    # Imported late, so that importing ds4 does not load MLX.
+    from ds4.service.startup import start
+
+    settings = Settings(
+        model=None if model is None else os.fspath(model),
+        context=context,
+        memory_mb=memory_mb,
+        trust_remote_code=trust_remote_code,
+    )
+    return Model(start(settings))
+
+
+def _chat_request(
+    messages: Messages, think: bool | None, budget: int | None, options: Options
+) -> ChatRequest:
+    if budget is not None and budget < 0:
+        raise RequestError("thinking_budget cannot be negative", "thinking_budget")
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    turns = tuple(_message(message, index) for index, message in enumerate(messages))
+    thinking = Thinking(False) if budget == 0 else Thinking(think, budget=budget)
+    return ChatRequest(Chat(turns, thinking=thinking), _generation(options))
+
+
+def _message(message: object, index: int) -> Message:
+    if isinstance(message, Mapping):
+        role, content = message.get("role"), message.get("content")
+        if role in ("system", "user", "assistant") and isinstance(content, str):
+            return Message(cast(Role, role), content)
+    raise RequestError(
+        f"messages[{index}] needs a role (system, user or assistant) and a text content", "messages"
+    )
+
+
+def _generation(options: Options) -> Generation:
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"unknown option {min(unknown)!r}")
+    given: Mapping[str, Any] = options
+    sampling = {field.name: given[field.name] for field in fields(Sampling) if field.name in given}
+    stop = options.get("stop") or ()
+    return Generation(
+        sampling=Sampling(**sampling),
+        max_tokens=options.get("max_tokens"),
+        stop=(stop,) if isinstance(stop, str) else tuple(stop),
+    )
