@@ -47,7 +47,6 @@ class Tokenizer:
 
         # The first call also resets padding and truncation, which is not safe among threads.
         self._line_break = self.encode("\n")
-        self._ids: Mapping[str, int] = inner.get_vocab()
         self._bytes = self._spell_vocabulary()
         self.adds_space = self.decode(self.encode("a")).startswith(" ")
         self.adds_bos = self.encode_document("a")[:1] == [inner.bos_token_id]
@@ -72,7 +71,9 @@ class Tokenizer:
         return list(self._inner.encode(whole_characters(text)))
 
     def token_id(self, name: str) -> int | None:
-        return self._ids.get(name)
+        """Slow for an ordinary token: keeping the vocabulary would cost megabytes."""
+        ids: Mapping[str, int] = self.added if name in self.added else self._inner.get_vocab()
+        return ids.get(name)
 
     def token_bytes(self, id: int) -> bytes:
         """Empty for the ids that only pad a model's output layer."""
@@ -85,8 +86,9 @@ class Tokenizer:
         sample = self._inner.convert_ids_to_tokens(self.encode("a b"))
         alphabet = "".join(piece for piece in sample if isinstance(piece, str))
         added = {id: text for text, id in self.added.items()}
-        table = [b""] * (max([*self._ids.values(), *added]) + 1)
-        for piece, id in self._ids.items():
+        ids = self._inner.get_vocab()
+        table = [b""] * (max([*ids.values(), *added]) + 1)
+        for piece, id in ids.items():
             if isinstance(piece, bytes):
                 table[id] = piece
             elif "Ġ" in alphabet:
