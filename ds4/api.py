@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import threading
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, cast
@@ -60,7 +61,8 @@ class Model:
 
     def __init__(self, service: "Service") -> None:
         self._service = service
-        atexit.register(self.close)
+        # By the time plain atexit handlers run, the thread pool that writes checkpoints is shut.
+        getattr(threading, "_register_atexit", atexit.register)(service.close)
 
     @property
     def name(self) -> str:
@@ -106,7 +108,6 @@ class Model:
 
     def close(self) -> None:
         """Saves checkpoints to disk and frees the model."""
-        atexit.unregister(self.close)
         self._service.close()
 
     def __enter__(self) -> Self:
