@@ -1,12 +1,14 @@
 """With --kv-bits, every path equals a model whose ordinary cache rounds what it is given."""
 
 import logging
+from contextlib import closing
 
 import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
+from ds4.checkpoints.disk import tier
 from ds4.cli.options import add_settings, new_parser, read_settings
 from ds4.errors import ModelError
 from ds4.kernels.ops import Ops
@@ -15,7 +17,7 @@ from ds4.model.runner import Packing, Runner
 from ds4.model.span import Span
 from ds4.settings import Speculation
 from tests.support.drafts import Oracle, assert_partly_accepted, open_gate
-from tests.support.driving import text
+from tests.support.driving import Driver, text
 from tests.support.reference import load_model
 
 LATENT = {"qk_rope_head_dim": 32}
@@ -158,3 +160,14 @@ def test_the_flag(capsys):
     with pytest.raises(SystemExit):
         parser.parse_args(["--kv-bits", "5"])
     assert "--kv-bits: invalid choice" in capsys.readouterr().err
+
+
+def test_checkpoints_on_disk_serve_only_the_same_setting(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(tier, "SETTLE_SECONDS", 0)
+    folder, replies = tiny_model(script=None).path, []
+    for bits in (4, 8, None, 4):
+        disk = {"kv_disk_dir": tmp_path, "kv_cache_min_tokens": 32}
+        with closing(Driver(folder, kv_bits=bits, **disk)) as driver:
+            replies.append(driver.run(text(50), 3))
+    assert [reply.resume.source for reply in replies] == ["none", "none", "none", "disk"]
+    assert replies[-1].logprobs == pytest.approx(replies[0].logprobs, abs=1e-3)

@@ -57,6 +57,7 @@ SMALL = FLASH | {
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 64,
     "num_hash_layers": 2,
+    "hc_sinkhorn_iters": 4,
     # Low enough to bite.
     "swiglu_limit": 1.0,
     "max_position_embeddings": 4096,
@@ -70,6 +71,8 @@ def build_oracle():
     torch = require_torch()
     from transformers import DeepseekV4Config, DeepseekV4ForCausalLM
 
+    # Its threads spin on a busy machine, and gain nothing at this size.
+    torch.set_num_threads(1)
     options = {key: value for key, value in SMALL.items() if key != "model_type"}
     options["rope_scaling"] = dict(options["rope_scaling"])
     model = DeepseekV4ForCausalLM(DeepseekV4Config(**options)).eval()

@@ -12,7 +12,7 @@ ALIASES = ("deepseek-v4-flash", "deepseek-chat", "deepseek-reasoner")
 
 def choose_template(shipped: Any) -> Any:
     """DeepSeek ships no template, and conversions a stub without tools or our thinking switch."""
-    if all(word in str(shipped) for word in ("DSML", "enable_thinking")):
+    if all(word in str(shipped) for word in ("tool_calls", "enable_thinking")):
         return shipped
     if shipped:
         log.info("The model's chat template lacks tools or enable_thinking; using the built-in one")

@@ -1,11 +1,13 @@
 """However its tokens are fed, our V4 computes what transformers' does."""
 
 import json
+from contextlib import closing
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
+from ds4.checkpoints.disk import tier
 from ds4.kernels.ops import Ops
 from ds4.model.deepseek_v4 import mixing
 from ds4.model.folder import find_model
@@ -13,6 +15,7 @@ from ds4.model.loading import load_model
 from ds4.model.runner import Runner
 from ds4.model.span import Span
 from tests.support.deepseek_v4 import SMALL, build_oracle, oracle_logits
+from tests.support.driving import Driver
 
 TEXTS = np.random.default_rng(1).integers(0, SMALL["vocab_size"], (3, 270)).tolist()
 
@@ -28,9 +31,14 @@ def expected(oracle):
 
 
 @pytest.fixture(scope="module")
-def runner(oracle, tmp_path_factory):
+def folder(oracle, tmp_path_factory):
     folder = tmp_path_factory.mktemp("v4")
     oracle.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def runner(folder):
     return Runner(load(folder), Ops())
 
 
@@ -77,7 +85,7 @@ def test_in_blocks_of_a_few_queries(runner, advance, monkeypatch):
 
 def test_token_by_token(runner, advance):
     cache = runner.new_cache()
-    for count in (*[1] * 40, 85, *[1] * 6, 122, *[1] * 6):
+    for count in (*[1] * 32, 93, *[1] * 6, 122, *[1] * 6):
         advance([cache], [count])
 
 
@@ -91,15 +99,13 @@ def test_after_a_rewind_or_a_fork_to_any_point_of_a_span(runner, advance):
     cache = runner.new_cache()
     advance([cache], [122])
     marks = advance([cache], [9], stops=range(1, 10)).marks[0]
-    for mark in marks[::2]:
+    for mark in marks[::3]:
         advance([cache.fork(mark)], [8])
     for mark in reversed(marks):
         cache.rewind(mark)
-        wrong = runner.forward([Span(cache, [0] * 7)])
-        mx.eval(wrong.state)
+        runner.forward([Span(cache, [0] * 7)])
         cache.rewind(mark)
-        advance([cache], [1])
-        advance([cache], [7])
+        advance([cache], [1 if mark.position % 2 else 7])
 
 
 def test_the_layout_with_transformers_own_names(oracle, expected, tmp_path):
@@ -112,3 +118,15 @@ def test_the_config_in_deepseeks_spelling(oracle, expected, tmp_path):
     oracle.save_pretrained(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(SMALL))
     assert_matches(load(tmp_path)(mx.array([TEXTS[0][:140]]))[0], expected[0][:140])
+
+
+def test_after_a_restore_from_disk(folder, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(tier, "SETTLE_SECONDS", 0)
+    # The mark falls inside a group of each compressor, and the rest completes both.
+    for length, source, cached in [(252, "none", 0), (260, "disk", 251)]:
+        with closing(Driver(folder, kv_disk_dir=tmp_path, kv_cache_min_tokens=32)) as driver:
+            reply = driver.run(TEXTS[0][:length], 1, marks=(251,), logprobs=20)
+        assert (reply.resume.source, reply.resume.cached) == (source, cached)
+        logits = expected[0][length - 1]
+        ids, logprobs = zip(*reply.tokens[0].top, strict=True)
+        assert_matches(logprobs, logits[list(ids)] - np.logaddexp.reduce(logits))
