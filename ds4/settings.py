@@ -18,6 +18,9 @@ SpecType = Literal[
     "draft-dflash",
 ]
 
+Parallel = Literal["auto", "tensor", "pipeline"]
+"""How a cluster splits the model."""
+
 
 @dataclass(frozen=True)
 class Ngram:

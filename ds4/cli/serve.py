@@ -1,12 +1,16 @@
 """The ds4-server command."""
 
 import logging
+import os
 from collections.abc import Sequence
 from contextlib import closing
+from typing import get_args
 
 from ds4.cli.console import one_line_errors, show_log
 from ds4.cli.options import add_settings, new_parser, read_settings
 from ds4.cli.values import whole_number
+from ds4.errors import Ds4Error
+from ds4.settings import Parallel
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -15,11 +19,25 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--port", type=whole_number(0, 65535), default=8000, help="port (default: %(default)s)"
     )
+    parser.add_argument(
+        "--parallel",
+        choices=get_args(Parallel),
+        default="auto",
+        help="how to split the model among the ranks of mlx.launch (default: %(default)s)",
+    )
     add_settings(parser)
     arguments = parser.parse_args(argv)
     show_log(logging.INFO)
     with one_line_errors(parser.prog):
         settings = read_settings(arguments)
+        if "MLX_RANK" in os.environ:
+            from ds4.cluster.serving import join, run_rank
+
+            if link := join():
+                run_rank(link, settings, arguments.parallel, arguments.host, arguments.port)
+                return
+        if arguments.parallel != "auto":
+            raise Ds4Error("--parallel needs two or more ranks, started with mlx.launch")
         # Imported late, so that --help and a taken port answer at once.
         from ds4.server.run import listen, serve
 

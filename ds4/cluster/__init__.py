@@ -1,0 +1,1 @@
+"""One model on several machines. Rank 0 runs the engine, and the others repeat what it does."""

@@ -1,0 +1,88 @@
+"""Rank 0, as the engine's host."""
+
+import logging
+import math
+import time
+from contextlib import suppress
+from dataclasses import replace
+from queue import Empty, SimpleQueue
+
+from ds4.cluster.link import BrokenClusterError, Link
+from ds4.cluster.memory import tightest
+from ds4.cluster.mirror import MirroredRunner, Orders
+from ds4.cluster.share import find_together, gather_rooms, load_together
+from ds4.engine.host import Host, Hosted, Letter
+from ds4.errors import ModelError
+from ds4.kernels.verdict import Verdict
+from ds4.model.config import head_kind
+from ds4.model.folder import ModelFolder, find_model
+from ds4.model.rehearsal import rehearse
+from ds4.model.runner import Runner
+from ds4.settings import Parallel, Settings
+
+log = logging.getLogger(__name__)
+
+SHORTEST_REST = 0.002
+LONGEST_REST = 0.05
+"""Seconds. A request to an idle cluster waits up to this long for the followers to wake."""
+
+
+class Leader(Host):
+    def __init__(self, link: Link, way: Parallel) -> None:
+        self._link = link
+        self._way = way
+        self._orders = Orders(link)
+        self._leading = False
+
+    def find(self, settings: Settings) -> ModelFolder:
+        return find_together(self._link, settings)
+
+    def load(self, folder: ModelFolder, settings: Settings) -> Hosted:
+        share = load_together(self._link, folder, settings, self._way)
+        runner = MirroredRunner(share.model.module, share.ops, self._link)
+        rooms = gather_rooms(self._link, share, runner.footprint)
+        runner.lead(self._orders, stateful=any(room.footprint.bounded for room in rooms))
+        self._leading = True
+        return Hosted(share.model, runner, share.model.weight_bytes + tightest(rooms))
+
+    def calibrate(self, runner: Runner) -> tuple[Verdict, ...]:
+        def rehearse_everywhere() -> None:
+            rehearse(runner)
+            self._orders.send("calibrate")
+
+        return runner.ops.calibrate(rehearse_everywhere)
+
+    def wait(self, mail: SimpleQueue[Letter], seconds: float | None) -> Letter:
+        """A rank that waits in a collective spins, so the followers are told how long to sleep."""
+        deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+        rest = SHORTEST_REST
+        while (left := deadline - time.monotonic()) > 0:
+            # The link remembers, and the server is told from there.
+            with suppress(BrokenClusterError):
+                self._orders.send("rest", min(rest, left), rest == LONGEST_REST)
+            with suppress(Empty):
+                return mail.get(timeout=min(rest, left))
+            rest = min(2 * rest, LONGEST_REST)
+        raise Empty
+
+    def dismiss(self) -> None:
+        """End the followers, once the engine has ended."""
+        if self._leading:
+            with suppress(BrokenClusterError):
+                self._orders.send("stop")
+
+
+def for_cluster(settings: Settings) -> Settings:
+    """Turns off what a cluster lacks, or refuses it if it was asked for by name."""
+    options = settings.speculation
+    head = any(kind in ("draft-mtp", "draft-dflash") for kind in options.types)
+    if not head and options.draft_model is not None:
+        folder = find_model(options.draft_model, settings.trust_remote_code, or_head=True)
+        head = head_kind(folder.config) is not None
+    if head:
+        raise ModelError(
+            "MTP and DFlash heads do not run in a cluster; use n-grams or a whole draft model"
+        )
+    if settings.kv_disk_space_mb:
+        log.info("A cluster keeps its checkpoints in memory only, so the disk tier is off")
+    return replace(settings, kv_disk_space_mb=0)

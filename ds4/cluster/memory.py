@@ -1,0 +1,30 @@
+"""Rank 0 counts only its own caches, so its budget is cut to what the tightest rank can match."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ds4.model.cache import Footprint
+
+_LENGTHS = (1, 1 << 10, 1 << 14, 1 << 20)
+_MARKS = (0, 12)
+
+
+@dataclass(frozen=True)
+class Room:
+    free: int
+    """A rank's budget, less its weights."""
+    footprint: Footprint
+
+
+def tightest(rooms: Sequence[Room]) -> int:
+    """The bytes that the first rank may fill. The stages of a pipeline can fill at other rates."""
+    return min(int(room.free / _ratio(room.footprint, rooms[0].footprint)) for room in rooms)
+
+
+def _ratio(other: Footprint, own: Footprint) -> float:
+    def need(footprint: Footprint, tokens: int, marks: int) -> int:
+        return footprint.cache_bytes(tokens) + marks * footprint.mark_bytes(tokens)
+
+    ratios = (need(other, t, m) / max(1, need(own, t, m)) for t in _LENGTHS for m in _MARKS)
+    # Never below 1, since working space does not shrink with the cache.
+    return max(1, *ratios)
