@@ -110,3 +110,12 @@ def test_the_wrong_kind_of_folder(target, tmp_path):
     assert "is a draft head" in refusal(mtp)
     with pytest.raises(Ds4Error, match="draft-dflash needs --draft-model"):
         Speculation(types=("draft-dflash",))
+
+
+def test_a_head_with_16_bit_experts_runs(tiny_model, tmp_path):
+    target = tiny_model("qwen3_5", dtype="bfloat16", config=MOE)
+    runner, _ = load_head(target.path, build_mtp(tmp_path, target))
+    cache, (first, second, third, _) = runner.new_cache(), map(target.token, target.script.answer)
+    runner.forward([Span(cache, [1, 2])])
+    chain = runner.head.draft(cache.head_layers, first, 2, lambda _, row: mx.argmax(row, axis=-1))
+    assert chain.tolist() == [second, third]

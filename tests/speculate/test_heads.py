@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from ds4.chat.conversation import Thinking
+from ds4.checkpoints.disk import tier
 from ds4.engine.request import Sampling
 from ds4.model.span import Span
 from ds4.service.startup import start
@@ -208,3 +209,27 @@ def test_a_head_drafts_beside_a_quantized_cache(tiny_model, tmp_path, kind):
         reply = driver.run(text(20), 12)
     assert target.decode(reply.ids) == SCRIPT.answer_text * 3
     assert_partly_accepted(reply)
+
+
+@pytest.mark.parametrize(("family", "kind"), [("qwen3_5", "draft-mtp"), ("qwen3", "draft-dflash")])
+def test_the_disk_keeps_the_state_for_the_same_head_only(
+    tiny_model, tmp_path, witness, monkeypatch, family, kind
+):
+    monkeypatch.setattr(tier, "SETTLE_SECONDS", 0)
+    (_, seen), target = witness, tiny_model(family, script=None)
+    disk = {"kv_disk_dir": tmp_path / "disk", "kv_cache_min_tokens": 16}
+    head, other = (
+        speculation(tmp_path / str(seed), target, kind, scripted=False, seed=seed)
+        for seed in (0, 1)
+    )
+
+    def restart(options):
+        seen.clear()
+        with closing(Driver(target.path, speculation=options, **disk)) as driver:
+            return driver.run(text(30), 3).resume.cached, seen[0][1]
+
+    (_, cold), (cached, loaded) = restart(head), restart(head)
+    assert cached == 29
+    for actual, expected in zip(loaded, cold, strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-3)
+    assert restart(other)[0] == 0

@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx.nn.layers.base import Module
 from mlx.nn.layers.quantized import quantize
-from mlx.utils import tree_reduce
 from mlx_lm.utils import infer_quant_config
 
 from ds4.errors import ModelError
@@ -22,7 +20,9 @@ from ds4.model.heads.mtp import MtpHead
 from ds4.model.heads.mtp_weights import Weights
 from ds4.model.heads.target import MisfitError, Target
 from ds4.model.runner import Runner
+from ds4.model.span import Span
 from ds4.model.tuning import tune
+from ds4.model.wide_experts import widen_experts
 
 
 def attach_mtp(folder: ModelFolder, runner: Runner) -> MtpHead:
@@ -46,6 +46,7 @@ def attach_mtp(folder: ModelFolder, runner: Runner) -> MtpHead:
             )
         head = MtpHead(folder, Target.of(runner.model))
         _install(head, mtp_weights.convert(weights, original), runner)
+        mx.eval(head.draft(_trial_cache(runner), 0, 1, lambda _, row: mx.argmax(row, axis=-1)))
     return head
 
 
@@ -63,11 +64,8 @@ def attach_dflash(folder: ModelFolder, runner: Runner) -> DFlashHead:
             for name, array in _read(file)[0].items()
         }
         _install(head, weights, runner)
+        mx.eval(head.denoise(_trial_cache(runner), 0, 1))
     return head
-
-
-def weight_bytes(head: Module) -> int:
-    return int(tree_reduce(lambda total, array: total + array.nbytes, head.parameters(), 0))
 
 
 def _read(file: Path) -> tuple[Weights, dict[str, Any]]:
@@ -86,10 +84,19 @@ def _install(head: MtpHead | DFlashHead, weights: Weights, runner: Runner) -> No
     head.load_weights(list(weights.items()))
     # Mixing 16-bit types would promote the head, and its share of every cache, to 32 bits.
     head.set_dtype(head.target.dtype)
+    if mx.default_device() == mx.cpu:
+        widen_experts(head)
     head.eval()
     mx.eval(head.parameters())
     tune(head, runner.ops)
     runner.attach(head)
+
+
+def _trial_cache(runner: Runner) -> list[Any]:
+    """For a first draft, so that a head which cannot run fails now and not in every request."""
+    cache = runner.new_cache()
+    runner.forward([Span(cache, (1, 2), 0)])
+    return cache.head_layers
 
 
 @contextmanager
