@@ -97,7 +97,8 @@ def check(agent: Agent, program: Path, folder: Path) -> bool:
     project.mkdir()
     script = Script(call=agent.call)
     model = build_model(folder / "model", script=script, certain=True, config=MODEL)
-    with closing(start(Settings(model=str(model.path)))) as service, serving(service) as url:
+    settings = Settings(model=str(model.path), kv_disk_space_mb=0)
+    with closing(start(settings)) as service, serving(service) as url:
         basics = {"HOME": str(home), "PATH": os.environ["PATH"]}
         result = subprocess.run(
             [program, *agent.arguments],

@@ -179,3 +179,9 @@ def test_an_odd_request_is_served(talker, options):
     response = talker.http.post(CHAT, **options)
     assert response.status_code == 200, response.text
     assert response.json()["choices"][0]["message"]["content"] == ANSWER
+
+
+def test_half_a_surrogate_pair_becomes_a_replacement_character(talker):
+    body = rb'{"prompt": "\ud83d\ude00 \ud83d", "echo": true}'
+    reply = talker.http.post(COMPLETIONS, content=body).json()
+    assert reply["choices"][0]["text"] == f"\U0001f600 \ufffd{ANSWER}"

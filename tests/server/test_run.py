@@ -8,6 +8,7 @@ import httpx2
 import pytest
 
 from ds4.errors import Ds4Error
+from ds4.server.errors import ShutdownError
 from ds4.server.run import listen
 from tests.server.deployment import parse_frames
 from tests.support.script import Script
@@ -20,8 +21,12 @@ from ds4.service.startup import start
 from ds4.settings import Settings
 
 service = start(Settings(model=sys.argv[1], kernels="off"))
-logging.basicConfig(level=logging.INFO, stream=sys.stdout)
-serve(service, listen("127.0.0.1", 0))
+logging.basicConfig()
+announcer = logging.getLogger("ds4.server.run")
+announcer.setLevel(logging.INFO)
+announcer.addHandler(logging.StreamHandler(sys.stdout))
+for _ in range(2):
+    serve(service, listen("127.0.0.1", 0))
 service.close()
 print("closed")
 """
@@ -47,25 +52,24 @@ def test_the_socket_lets_asyncio_turn_off_nagles_delay():
         assert (sock.family, sock.proto) == (socket.AF_INET, socket.IPPROTO_TCP)
 
 
-@pytest.mark.parametrize(("number", "busy"), [(signal.SIGINT, False), (signal.SIGTERM, True)])
-def test_a_signal_ends_open_streams_and_returns(tiny_model, number, busy):
+def test_a_signal_drains_open_streams_and_returns(tiny_model):
+    def last_frame(number, max_tokens):
+        url = next(match[0] for line in process.stdout if (match := re.search("http://.*", line)))
+        body = {"prompt": "Hello", "stream": True, "max_tokens": max_tokens}
+        with httpx2.stream(
+            "POST", f"{url}/v1/completions", json=body, timeout=120, trust_env=False
+        ) as reply:
+            process.send_signal(number)
+            return parse_frames(reply.read().decode())[-1]
+
     command = [sys.executable, "-uc", PROGRAM, tiny_model(script=Script(endless=True)).path]
-    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **output) as process:
         try:
-            url = next(match[0] for line in process.stdout if (match := re.search("http.*", line)))
-            body = {"prompt": "Hello", "stream": True, "max_tokens": None if busy else 1}
-            with httpx2.stream(
-                "POST", f"{url}/v1/completions", json=body, trust_env=False
-            ) as reply:
-                process.send_signal(number)
-                last = parse_frames(reply.read().decode())[-1]
-            log, _ = process.communicate()
+            assert last_frame(signal.SIGTERM, None)["error"]["message"] == str(ShutdownError())
+            assert last_frame(signal.SIGINT, 1)["choices"][0]["finish_reason"] == "length"
+            log, errors = process.communicate()
         finally:
             process.kill()
-    if busy:
-        assert last["error"]["message"] == "the server is shutting down"
-    else:
-        assert last["choices"][0]["finish_reason"] == "length"
     assert (process.returncode, log.splitlines()[-1]) == (0, "closed")
-    assert "Traceback" not in log
+    assert "Traceback" not in log + errors
