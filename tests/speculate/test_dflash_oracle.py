@@ -16,6 +16,8 @@ from tests.support.driving import text
 from tests.support.heads import DFLASH_2, build_dflash, load_head, save_head
 from tests.support.oracles import require_oracle
 
+pytestmark = pytest.mark.oracle
+
 PROMPT = text(21)
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0}

@@ -12,6 +12,8 @@ from tests.support.driving import text
 from tests.support.heads import MOE, as_original, load_head, mtp_weights, save_head, save_weights
 from tests.support.oracles import require_oracle
 
+pytestmark = pytest.mark.oracle
+
 ROPE = {
     "type": "default",
     "rope_theta": 10000.0,
