@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from ds4.bench import prose
 from ds4.bench.errors import BenchError
-from ds4.bench.prompt_file import read_prompt
 from ds4.bench.sweep import Frontier, Sweep
 from ds4.bench.walk import walk
 from ds4.chat.conversation import Chat, Message
@@ -20,6 +19,7 @@ from ds4.model.rehearsal import rehearse
 from ds4.model.runner import Runner
 from ds4.model.tokenizer import load_tokenizer
 from ds4.model.tuning import tune
+from ds4.prompt_file import read_prompt
 from ds4.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -9,10 +9,10 @@ from mlx_lm import load
 
 from ds4.bench.cli import main
 from ds4.bench.engine import run_sweep
-from ds4.bench.errors import BenchError
-from ds4.bench.prompt_file import read_prompt
 from ds4.bench.sweep import Sweep
+from ds4.errors import Ds4Error
 from ds4.model.runner import Runner
+from ds4.prompt_file import read_prompt
 from ds4.settings import Settings
 from tests.support.architectures import CACHE_KINDS
 
@@ -118,5 +118,5 @@ def test_files_load_as_people_save_them(prompt, mark, encoding, newline):
 )
 def test_a_bad_file_is_named(prompt, data, cause):
     prompt.write_bytes(data)
-    with pytest.raises(BenchError, match=cause):
+    with pytest.raises(Ds4Error, match=cause):
         read_prompt(prompt)

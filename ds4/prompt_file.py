@@ -3,7 +3,7 @@
 import codecs
 from pathlib import Path
 
-from ds4.bench.errors import BenchError
+from ds4.errors import Ds4Error
 
 # UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
 _MARKS = (
@@ -18,23 +18,28 @@ def read_prompt(path: Path) -> str:
     try:
         data = path.read_bytes()
     except OSError as error:
-        raise BenchError(f"cannot read {path}: {error.strerror}") from error
+        raise Ds4Error(f"cannot read {path}: {error.strerror}") from error
+    text = decode_prompt(data, str(path))
+    if not text.strip():
+        raise Ds4Error(f"{path} is empty")
+    return text
+
+
+def decode_prompt(data: bytes, source: str) -> str:
+    """`source` names the file or pipe in errors."""
     encoding = _encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data[: error.start].decode(encoding).count("\n") + 1
-        raise BenchError(
-            f"{path}, line {line}: byte 0x{data[error.start]:02x} is not valid"
+        raise Ds4Error(
+            f"{source}, line {line}: byte 0x{data[error.start]:02x} is not valid"
             f" {encoding.upper()}. Save the file as UTF-8."
         ) from error
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise BenchError(f"{path} is not plain text: line {line} holds a NUL byte")
-    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    if not text.strip():
-        raise BenchError(f"{path} is empty")
-    return text
+        raise Ds4Error(f"{source} is not plain text: line {line} holds a NUL byte")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _encoding(data: bytes) -> str:
