@@ -1,11 +1,14 @@
 """How the commands log, and how they end on an ordinary mistake."""
 
 import logging
+import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ds4.errors import Ds4Error
+from ds4.interrupts import INTERRUPTED
 
 
 def show_log(level: int) -> None:
@@ -20,4 +23,8 @@ def one_line_errors(program: str) -> Iterator[None]:
     except Ds4Error as error:
         sys.exit(f"{program}: {error}")
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(INTERRUPTED)
+    except BrokenPipeError:
+        # Python flushes stdout once more as it exits, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)

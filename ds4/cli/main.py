@@ -1,20 +1,31 @@
 """The ds4 command."""
 
+import sys
 from collections.abc import Sequence
 
 from ds4.cli import cache, doctor
+from ds4.cli.chat import command as chat
 from ds4.cli.console import one_line_errors
 from ds4.cli.options import new_parser
+from ds4.interrupts import exit_on_interrupt
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = new_parser("ds4", "Look after a ds4 installation.")
+    argv = sys.argv[1:] if argv is None else argv
+    parser = new_parser("ds4", "Chat with a model, or answer one prompt and exit.")
+    parser.usage = "ds4 [-p TEXT | --prompt-file FILE] [flags]\n       ds4 COMMAND [flags]"
     # Each command adds a parser, and sets `run` to a function of the parsed arguments.
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(
+        title="commands", metavar="COMMAND", dest="command", prog=parser.prog
+    )
     cache.add_command(commands)
     doctor.add_command(commands)
+    chat.add_flags(parser)
     arguments = parser.parse_args(argv)
-    with one_line_errors(parser.prog):
+    # A command's own defaults would silently replace the flags before it.
+    if arguments.command and arguments.command != argv[0]:
+        parser.error(f"flags go after the command: ds4 {arguments.command} ...")
+    with one_line_errors(parser.prog), exit_on_interrupt():
         arguments.run(arguments)
 
 

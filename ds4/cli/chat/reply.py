@@ -1,0 +1,76 @@
+"""One reply, shown as it is generated."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+from ds4.chat.deltas import Reasoning, Text
+from ds4.cli.chat.screen import Screen
+from ds4.interrupts import on_interrupt
+from ds4.service.events import Event, Failed, Finished, Output, Progress, Started
+from ds4.service.requests import ChatRequest
+from ds4.service.service import Service
+
+
+@dataclass
+class Reply:
+    """As much as was shown."""
+
+    answer: str = ""
+    began: bool = False
+    interrupted: bool = False
+
+
+def stream_reply(service: Service, request: ChatRequest, screen: Screen) -> Reply:
+    reply = Reply()
+    inbox: SimpleQueue[Event | None] = SimpleQueue()
+
+    # Unlike a KeyboardInterrupt, this cannot land where it would leave the request running.
+    def interrupt() -> None:
+        reply.interrupted = True
+        inbox.put(None)
+
+    with on_interrupt(interrupt), closing(service.submit(request, inbox.put)):
+        try:
+            finished = _show(inbox, reply, screen)
+        finally:
+            screen.end_reply()
+    if finished is not None:
+        _report(finished, service.info.context, screen)
+    return reply
+
+
+def _show(inbox: SimpleQueue[Event | None], reply: Reply, screen: Screen) -> Finished | None:
+    while not reply.interrupted:
+        match event := inbox.get():
+            case Started():
+                screen.begin_prefill(event.cached_tokens, event.prompt_tokens)
+            case Progress():
+                screen.prefilled(event.computed_tokens)
+            case Output(delta=Reasoning(text)):
+                screen.reasoning(text)
+                reply.began = True
+            case Output(delta=Text(text)):
+                screen.answer(text)
+                reply.began = True
+                reply.answer += text
+            case Failed():
+                raise event.error
+            case Finished():
+                return event
+    return None
+
+
+def _report(finished: Finished, context: int, screen: Screen) -> None:
+    usage, timings = finished.usage, finished.timings
+    generated = usage.completion_tokens
+    if finished.reason == "length" and usage.prompt_tokens + generated >= context:
+        screen.warn(f"The reply was cut short: the context of {context} tokens is full.")
+    elif finished.reason == "length":
+        screen.warn(f"The reply was cut short by --tokens {generated}.")
+    figures = f"{usage.prompt_tokens} prompt tokens ({usage.cached_tokens} cached)"
+    figures += f", first token in {timings.queue_seconds + timings.prefill_seconds:.2f} s"
+    figures += f", {generated} generated"
+    if generated > 1 and timings.decode_seconds:
+        figures += f" at {(generated - 1) / timings.decode_seconds:.1f} tok/s"
+    screen.note(f"[{figures}]")

@@ -1,0 +1,25 @@
+"""--dump-tokens: the prompt as the model would get it."""
+
+from ds4.chat.conversation import Chat
+from ds4.chat.format import ChatFormat
+from ds4.cli.chat.screen import Screen
+from ds4.model.folder import find_model
+from ds4.model.tokenizer import load_tokenizer
+from ds4.settings import Settings
+
+
+def dump_tokens(settings: Settings, chat: Chat) -> None:
+    """Loads no weights."""
+    folder = find_model(settings.model, settings.trust_remote_code)
+    tokenizer = load_tokenizer(folder.path, settings.trust_remote_code)
+    size = max(tokenizer.base_size, max(tokenizer.added.values(), default=0) + 1)
+    chats = ChatFormat(folder.path, tokenizer, vocabulary=size, think=settings.think)
+    lines = (f"{id}\t{_spelling(chats.token_bytes(id))}\n" for id in chats.prompt(chat).tokens)
+    Screen().answer("".join(lines))
+
+
+def _spelling(data: bytes) -> str:
+    try:
+        return repr(data.decode())
+    except UnicodeDecodeError:
+        return repr(data)
