@@ -23,9 +23,8 @@ from ds4.bench.run import run_suites
 from ds4.bench.suites import SUITES
 from ds4.bench.sweep import COLUMNS, Sweep
 from ds4.errors import Ds4Error
+from ds4.interrupts import INTERRUPTED, exit_on_interrupt
 from ds4.settings import Settings
-
-_INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -38,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         print(f"ds4-bench: {error.filename or 'error'}: {error.strerror or error}", file=sys.stderr)
     except KeyboardInterrupt:
-        return _INTERRUPTED
+        return INTERRUPTED
     finally:
         signal.signal(signal.SIGTERM, previous)
     return 1
@@ -79,17 +78,18 @@ def _server(options: argparse.Namespace) -> int:
     terminal.print_report(report)
     print(f"\nWrote {folder / 'report.html'} and report.json")
     if len(report.sections) < len(suites):
-        return _INTERRUPTED
+        return INTERRUPTED
     return 1 if report.tainted or not report.count("fresh") else 0
 
 
 def _engine(options: argparse.Namespace) -> int:
-    # Imported here, as it loads MLX.
-    from ds4.bench.engine import run_sweep
-
     logging.basicConfig(format="%(message)s")
     logging.getLogger("ds4").setLevel(logging.INFO)
-    rows = run_sweep(Settings(**_given(options, Settings)), Sweep(**_given(options, Sweep)))
+    with exit_on_interrupt():
+        # Imported here, as it loads MLX.
+        from ds4.bench.engine import run_sweep
+
+        rows = run_sweep(Settings(**_given(options, Settings)), Sweep(**_given(options, Sweep)))
     with options.csv.open("w") if options.csv else contextlib.nullcontext(sys.stdout) as output:
         print(COLUMNS, file=output, flush=True)
         for row in rows:

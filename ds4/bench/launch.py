@@ -50,8 +50,8 @@ def launch(command: Sequence[str], log: Path) -> Iterator[Launched]:
         with endpoint.connect() as http:
             while lookup(http, "v1/models") is None:
                 if process.poll() is not None:
-                    ending = "\n".join(log.read_text(errors="replace").splitlines()[-8:])
-                    raise BenchError(f"the server did not start. The end of {log}:\n{ending}")
+                    last = log.read_text(errors="replace").strip().rpartition("\n")[2]
+                    raise BenchError(f"the server did not start, and {log} ends: {last}")
                 time.sleep(0.1)
         yield Launched(endpoint, process.pid)
     finally:

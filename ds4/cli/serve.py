@@ -10,6 +10,7 @@ from ds4.cli.console import one_line_errors, show_log
 from ds4.cli.options import add_settings, new_parser, read_settings
 from ds4.cli.values import whole_number
 from ds4.errors import Ds4Error
+from ds4.interrupts import exit_on_interrupt
 from ds4.settings import Parallel
 
 
@@ -28,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add_settings(parser)
     arguments = parser.parse_args(argv)
     show_log(logging.INFO)
-    with one_line_errors(parser.prog):
+    with one_line_errors(parser.prog), exit_on_interrupt():
         settings = read_settings(arguments)
         if "MLX_RANK" in os.environ:
             from ds4.cluster.serving import join, run_rank
