@@ -76,7 +76,8 @@ class Load:
 def _read(
     snapshots: Snapshots, pieces: list[Piece], position: int, cancelled: threading.Event
 ) -> tuple[Snapshot, list[Snapshot]]:
-    rows, states = [], []
+    rows: list[Snapshot] = []
+    states: list[Snapshot] = []
     for piece in pieces:
         if cancelled.is_set():
             return Snapshot(), []
