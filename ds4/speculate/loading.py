@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ds4.errors import ModelError
 from ds4.model.config import head_kind
+from ds4.model.fit import memory_budget
 from ds4.model.folder import ModelFolder, find_model
 from ds4.model.heads.loading import attach_dflash, attach_mtp
 from ds4.model.loading import load_model
@@ -71,9 +72,10 @@ def _recognised(target: ModelFolder, runner: Runner, settings: Settings) -> Draf
 
 
 def _draft_model(target: ModelFolder, runner: Runner, settings: Settings) -> DraftModel:
-    folder = find_model(settings.speculation.draft_model, settings.trust_remote_code)
+    memory = memory_budget(settings)
+    folder = find_model(settings.speculation.draft_model, settings.trust_remote_code, memory=memory)
     _check_vocabulary(target, folder, runner.vocabulary, settings.trust_remote_code)
-    model = load_model(folder, settings.trust_remote_code)
+    model = load_model(folder, settings.trust_remote_code, memory)
     tune(model.module, runner.ops)
     own = Runner(model.module, runner.ops)
     return DraftModel(own, model.weight_bytes, folder.context, runner.vocabulary)

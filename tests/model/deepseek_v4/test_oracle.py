@@ -17,6 +17,8 @@ from ds4.model.span import Span
 from tests.support.deepseek_v4 import SMALL, build_oracle, oracle_logits
 from tests.support.driving import Driver
 
+pytestmark = pytest.mark.oracle
+
 TEXTS = np.random.default_rng(1).integers(0, SMALL["vocab_size"], (3, 270)).tolist()
 
 
