@@ -90,9 +90,9 @@ class Session:
         try:
             reply = stream_reply(self._service, ChatRequest(chat, self._generation), self._screen)
         except ContextOverflowError as error:
-            advice = "/clear makes room" if self._turns else "it needs to be shorter"
+            advice = "shorten it, or /clear the conversation" if self._turns else "shorten it"
             raise Ds4Error(
-                f"The context is full ({error}). Up recalls your message, and {advice}."
+                f"The context is full ({error}). Up recalls your message: {advice}."
             ) from error
         if reply.answer:
             # Without its reasoning, which is also the history that the rebuild expects.
@@ -101,7 +101,8 @@ class Session:
             # Some templates refuse an assistant's message that has no answer.
             self._turns = turns
         if reply.interrupted:
-            self._screen.note("Interrupted." if reply.began else "Interrupted; message left out.")
+            # On a new line, as the terminal has echoed ^C.
+            self._screen.note(f"\nInterrupted{'' if reply.began else '; the message is left out'}.")
 
 
 def _find_file(name: str) -> Path:

@@ -1,0 +1,134 @@
+"""The chat's history and commands, with lines from a list in place of the keyboard."""
+
+import json
+import signal
+import sys
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from ds4.chat.conversation import Message
+from ds4.cli.chat.screen import Screen
+from ds4.cli.chat.session import COMMANDS, Session
+from ds4.service.requests import Generation
+from ds4.service.startup import start
+from ds4.settings import Settings
+from tests.support.script import Script
+from tests.support.templates import NO_TEMPLATE
+
+SCRIPT = Script()
+ANSWERED = f"<|im_start|>assistant\n{SCRIPT.answer_text}<|im_end|>\n"
+
+
+def user(text):
+    return f"<|im_start|>user\n{text}<|im_end|>\n"
+
+
+@pytest.fixture
+def chat(tiny_model, tmp_path, monkeypatch, capsys):
+    """Returns the trace's records and what was printed. The user types once the engine idles."""
+
+    def run(*lines, model=None, screen=Screen, system=(), **settings):
+        monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+        trace = tmp_path / "trace"
+        trace.unlink(missing_ok=True)
+        folder = str((model or tiny_model()).path)
+        service = start(Settings(model=folder, kernels="off", trace=trace, **settings))
+
+        def typed():
+            for line in lines:
+                yield line
+                service.wait_until_idle()
+
+        with closing(service):
+            Session(service, screen(), system, Generation()).run(typed())
+        return list(map(json.loads, trace.read_text().splitlines())), capsys.readouterr()
+
+    return run
+
+
+def test_the_next_turn_finds_the_last_one_rebuilt(chat, tiny_model):
+    model = tiny_model("qwen3_5")
+    history = len(model.encode(user("one") + ANSWERED))
+
+    def cached(rebuild):
+        (_, second), _ = chat("one", "two", model=model, rebuild=rebuild)
+        assert second["prompt"].startswith(user("one") + ANSWERED + user("two"))
+        return second["choices"][0]["usage"]["cached_tokens"]
+
+    assert cached("lazy") < history <= cached("background")
+
+
+def test_the_thinking_switch(chat):
+    turns, _ = chat("a", "/nothink", "b", "/think ", "c", think=True)
+    assert [bool(turn["choices"][0]["output"]["reasoning"]) for turn in turns] == [1, 0, 1]
+    turns, _ = chat("a", "/think", "b", think=False)
+    assert [bool(turn["choices"][0]["output"]["reasoning"]) for turn in turns] == [0, 1]
+
+
+def test_think_with_a_model_that_cannot(chat, tiny_model):
+    model = tiny_model("llama", template=replace(NO_TEMPLATE, markers=()), script=None)
+    assert "is not a thinking model" in chat("/think", model=model)[1].err
+
+
+def test_clear_keeps_the_system_message_and_quit_ends(chat):
+    turns, _ = chat("a", "/clear", "", "b", "/quit", "c", system=(Message("system", "Rules"),))
+    assert len(turns) == 2
+    assert turns[1]["prompt"].startswith("<|im_start|>system\nRules<|im_end|>\n" + user("b"))
+
+
+def test_read_takes_a_name_as_it_is_typed_or_dropped(chat, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    path = tmp_path / "Bob's notes.txt"
+    path.write_bytes("/quit\r\né".encode("utf-16"))
+    names = [path, f'"{path}"', r"~/Bob\'s\ notes.txt "]
+    turns, _ = chat(*(f"/read {name}" for name in names))
+    assert turns[-1]["prompt"].count(user("/quit\né")) == 3
+
+
+def test_mistakes_get_a_line_and_send_nothing(chat, tmp_path):
+    mistakes = {
+        "/read": "/read needs the name of a file",
+        "/read [/red]\x1b": "cannot read [/red]\\x1b",
+        f"/read {tmp_path}": "is not a regular file",
+        "/halp": "There is no /halp",
+        "/think about it": "/think goes on a line of its own",
+    }
+    turns, printed = chat(*mistakes, "/help", "/usr/bin is what?", " /help")
+    for line in (*mistakes.values(), *COMMANDS.values()):
+        assert line in printed.err
+    assert turns[-1]["prompt"].startswith(user("/usr/bin is what?") + ANSWERED + user(" /help"))
+
+
+def test_a_full_context_loses_nothing(chat):
+    turns, printed = chat("one", "x" * 100, "two", context=100)
+    assert "The context is full" in printed.err
+    assert turns[-1]["prompt"].startswith(user("one") + ANSWERED + user("two"))
+
+
+@pytest.mark.parametrize(
+    ("moment", "history"),
+    [
+        ("begin_prefill", ""),
+        ("reasoning", user("one")),
+        ("answer", user("one") + "<|im_start|>assistant\nAhoy<|im_end|>\n"),
+    ],
+)
+def test_ctrl_c_keeps_what_was_seen(chat, moment, history):
+    def screen():
+        real = Screen()
+
+        def press_once(*arguments):
+            delattr(real, moment)
+            getattr(real, moment)(*arguments)
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
+
+        setattr(real, moment, press_once)
+        return real
+
+    turns, printed = chat("one", "two", screen=screen)
+    assert turns[-1]["prompt"].startswith(history + user("two"))
+    assert "Interrupted" in printed.err
+    assert printed.out.endswith(f"{SCRIPT.answer_text}\n")
