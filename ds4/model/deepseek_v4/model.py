@@ -89,11 +89,8 @@ class Trunk(PipelineMixin, Module):
         streams = self._run_layers(streams, tokens, layout, caches)
         if rank > 0:
             streams = mx.distributed.send(streams, rank - 1, group=group)
-        hidden = mx.distributed.all_gather(self.hc_head(streams), group=group)[: tokens.shape[0]]
-        # Messages match by order alone. Ranks have different graphs, so passes that were
-        # evaluated together would send and receive in different orders.
-        mx.async_eval(hidden)
-        return hidden
+        # These are lazy. The cluster's Lockstep runs them, in the same order on every rank.
+        return mx.distributed.all_gather(self.hc_head(streams), group=group)[: tokens.shape[0]]
 
 
 class Model(Module):
