@@ -99,6 +99,8 @@ class SequenceCache:
         """The mark for a position that `resumable` gave."""
         if not self.stateful:
             return Mark(position, ())
+        if position == 0:
+            return self.sound_mark(0)
         return self.marks[position] if position in self.marks else self._mark_at_end(position)
 
     def sound_mark(self, limit: int) -> Mark:

@@ -125,3 +125,13 @@ def test_a_failed_rebuild_costs_only_time(drive, architecture, monkeypatch):
     driver.engine.warm(reply.ticket, prefix, ())
     assert driver.idle_status().rebuilds_queued == 0
     driver.assert_cold(driver.run([*prefix, 9]))
+
+
+def test_a_rebuild_starts_over_when_no_mark_is_early_enough(drive, architecture):
+    driver = drive(architecture)
+    turn, prefix = driver.run(text(50)), text(10) + text(20, 1)
+    driver.engine.warm(turn.ticket, prefix, ())
+    assert driver.idle_status().healthy
+    reply = driver.run([*prefix, 9])
+    assert reply.resume.cached == 30
+    driver.assert_cold(reply)
