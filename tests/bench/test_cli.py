@@ -46,7 +46,7 @@ def small_quick_run(monkeypatch):
 def test_with_no_url_it_starts_and_stops_a_real_server(tiny_model, tmp_path, capsys):
     model = tiny_model(script=Script(answer=("Paris", " is", " its", " seat.")))
     before = set(psutil.Process().children())
-    flags = ["-m", str(model.path), "--kernels", "off", "--quick", "--out", str(tmp_path)]
+    flags = ["-m", str(model.path), "-t", "1", "--quick", "--out", str(tmp_path)]
     assert cli.main(flags) == 0
     assert set(psutil.Process().children()) <= before
 
@@ -54,7 +54,7 @@ def test_with_no_url_it_starts_and_stops_a_real_server(tiny_model, tmp_path, cap
     assert [section.suite for section in report.sections] == list(SUITES)
     assert {request.standing for request in report.requests} == {"fresh", "warmed", "check"}
     assert "idle-switch" not in {finding.code for finding in report.all_findings}
-    assert "--kernels=off" in report.server["started as"]
+    assert "--threads=1" in report.server["started as"]
     assert "kernels" in report.server
     paused = report.sections[4].rows[-1].values
     assert paused["cached_tokens"] > SMALL.conversation_tokens / 2
