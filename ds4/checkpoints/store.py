@@ -12,7 +12,8 @@ from ds4.tokens import Tokens, common_prefix
 @dataclass(frozen=True)
 class StoreLimits:
     share: int
-    """Bytes that the store shrinks to, except that it may keep one checkpoint that is larger."""
+    """Bytes that entries compete for. The latest have half as much again to themselves, and each
+    of the two groups may keep one checkpoint that is larger."""
     most: int
     """Bytes that it never exceeds."""
     marks: int
@@ -31,7 +32,8 @@ class CheckpointStore:
 
     Eviction is GreedyDual: using an entry credits it with the tokens it cost to build, on top
     of the credit of the last entry evicted. Cheap entries go first, and a costly one outlasts
-    many of them, but not for ever.
+    many of them, but not for ever. The latest entries are spared, or a new chat could never
+    take root in a store full of long ones.
     """
 
     def __init__(self, limits: StoreLimits) -> None:
@@ -102,8 +104,7 @@ class CheckpointStore:
         self._credit(checkpoint, length)
         if self._entries[checkpoint].nbytes > self.limits.most:
             self._evict(checkpoint)
-        while self.nbytes > self.limits.share and len(self._entries) > 1:
-            self._evict(min(self._entries, key=self._credit_of))
+        self._shrink_to_share()
         self.shrink(self.limits.most)
 
     def expect(self, owner: int, prefix: Tokens) -> None:
@@ -119,6 +120,20 @@ class CheckpointStore:
             if cheapest is None:
                 return
             self._evict(cheapest)
+
+    def _shrink_to_share(self) -> None:
+        older, spared = list(self._entries), 0
+        while older:
+            entry = self._entries[older[-1]]
+            size = entry.nbytes + sum(mark.nbytes for mark in entry.marks)
+            if spared and spared + size > self.limits.share // 2:
+                break
+            spared += size
+            older.pop()
+        for checkpoint in sorted(older, key=self._credit_of)[:-1]:
+            if self.nbytes - spared <= self.limits.share:
+                return
+            self._evict(checkpoint)
 
     def _can_replace(self, new: Checkpoint, old: Match) -> bool:
         useful = old.checkpoint.useful

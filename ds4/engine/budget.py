@@ -72,7 +72,7 @@ class Budget:
     def store_limits(self, settings: Settings, own_context: int | None) -> StoreLimits:
         if settings.checkpoint_mb is not None:
             most = min(settings.checkpoint_mb * MB, self.room)
-            return StoreLimits(most, most, self.marks)
+            return StoreLimits(most * 2 // 3, most, self.marks)
         # An idle server should not sit on all the memory it may use under load.
-        share = min(self.room // 3, self.sequence_bytes(own_context or _CONTEXT_IF_UNSTATED))
+        share = min(self.room // 4, self.sequence_bytes(own_context or _CONTEXT_IF_UNSTATED))
         return StoreLimits(share, self.room, self.marks)

@@ -97,6 +97,15 @@ def test_a_copy_of_the_chat_with_a_side_question_goes_before_the_chat(drive):
     assert driver.run([*chat.prompt, *chat.ids, 9]).resume.cached == 405
 
 
+def test_a_new_chat_takes_root_in_a_store_full_of_long_ones(drive):
+    driver = drive(config=WIDE, checkpoint_mb=6)
+    for seed in range(1, 7):
+        driver.run(text(500, seed), 1)
+    driver.run(text(40), 1)
+    driver.run(text(20, 9), 1)
+    assert driver.run(text(50), 1).resume.cached == 40
+
+
 def test_an_abandoned_chat_ages_out(drive):
     driver = drive(config=WIDE, checkpoint_mb=2)
     driver.run(text(100), 1)
