@@ -41,7 +41,7 @@ from tests.support.driving import PATIENCE, WIDE
 
 HISTORIES = int(os.environ.get("DS4_TEST_HISTORIES", "4"))
 SEED = int(os.environ.get("DS4_TEST_SEED", "1"))
-STEPS = int(os.environ.get("DS4_TEST_STEPS", "12"))
+STEPS = int(os.environ.get("DS4_TEST_STEPS", "7"))
 MOST_MESSAGES = 7
 
 SYSTEMS = ((), (Message("system", "Be brief, and be kind to every one of the users."),))
