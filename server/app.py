@@ -8,11 +8,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from ds4.errors import Ds4Error
+from ds4.server.access import Access
 from ds4.server.anthropic.routes import count_tokens, messages
 from ds4.server.errors import Problem
 from ds4.server.gateway import Gateway
+from ds4.server.guard import guard
 from ds4.server.health import health
 from ds4.server.ollama import models as ollama_models
 from ds4.server.ollama import routes as ollama
@@ -27,10 +30,10 @@ from ds4.server.wire import json_response
 Endpoint = Callable[[Request], Awaitable[Response]]
 
 
-def create_app(gateway: Gateway) -> Starlette:
+def create_app(gateway: Gateway, access: Access) -> ASGIApp:
     gets: dict[str, Endpoint] = {
         "/": _root,
-        "/health": partial(health, gateway),
+        "/health": partial(health, gateway, access),
         "/metrics": gateway.metrics.expose,
         "/v1/models": partial(list_models, gateway),
         "/v1/models/{id:path}": partial(get_model, gateway),
@@ -48,7 +51,7 @@ def create_app(gateway: Gateway) -> Starlette:
         "/api/chat": partial(ollama.chat, gateway, CallIds()),
         "/api/generate": partial(ollama.generate, gateway),
     }
-    return Starlette(
+    app = Starlette(
         routes=[
             *(Route(path, endpoint, methods=["GET"]) for path, endpoint in gets.items()),
             *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()),
@@ -60,6 +63,7 @@ def create_app(gateway: Gateway) -> Starlette:
             Exception: _failed,
         },
     )
+    return guard(app, access)
 
 
 async def _root(request: Request) -> Response:
@@ -67,8 +71,7 @@ async def _root(request: Request) -> Response:
 
 
 async def _failed(request: Request, error: Exception) -> Response:
-    problem = Problem.of(error)
-    return json_response(problem.for_path(request.scope["path"]), problem.status)
+    return Problem.of(error).response(request.scope["path"])
 
 
 async def _no_route(request: Request, error: Exception) -> Response:

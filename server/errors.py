@@ -3,10 +3,21 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from ds4.errors import ContextOverflowError, Ds4Error, RequestError
-from ds4.server.wire import Json
+from starlette.responses import Response
 
-_ANTHROPIC_TYPES = {404: "not_found_error", 500: "api_error", 503: "overloaded_error"}
+from ds4.errors import ContextOverflowError, Ds4Error, RequestError
+from ds4.server.wire import Json, json_response
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "2"}}
 # The service names fields as chat completions do.
 _RESPONSES_FIELDS: dict[str | None, str] = {"messages": "input", "response_format": "text.format"}
 
@@ -35,6 +46,9 @@ class Problem:
             case Ds4Error():
                 return cls(500, str(error))
         return cls(500, f"internal error ({type(error).__name__}); see the server's log")
+
+    def response(self, path: str) -> Response:
+        return json_response(self.for_path(path), self.status, _HEADERS.get(self.status))
 
     def for_path(self, path: str) -> Json:
         if path.startswith("/v1/messages"):

@@ -3,11 +3,12 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ds4.server.access import Access
 from ds4.server.gateway import Gateway
 from ds4.server.wire import json_response
 
 
-async def health(gateway: Gateway, request: Request) -> Response:
+async def health(gateway: Gateway, access: Access, request: Request) -> Response:
     status = gateway.service.status()
     body = {
         "status": "ok" if status.healthy else "unhealthy",
@@ -33,4 +34,5 @@ async def health(gateway: Gateway, request: Request) -> Response:
             "rebuilt_wasted": status.rebuilt_tokens_wasted,
         },
     }
-    return json_response(body, 200 if status.healthy else 503)
+    shown = body if access.accepts_key(request.headers) else {"status": body["status"]}
+    return json_response(shown, 200 if status.healthy else 503)

@@ -8,6 +8,7 @@ import socket
 import uvicorn
 
 from ds4.errors import Ds4Error
+from ds4.server.access import Access, is_loopback
 from ds4.server.app import create_app
 from ds4.server.gateway import Gateway
 from ds4.service.service import Service
@@ -47,14 +48,16 @@ def url_of(sock: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def serve(service: Service, sock: socket.socket) -> None:
+def serve(service: Service, sock: socket.socket, access: Access) -> None:
     """Serve until SIGINT or SIGTERM, then let open responses drain, and return."""
-    server = Server(Gateway(service))
+    server = Server(Gateway(service), access)
     # uvicorn raises the signal again once it has stopped. These handlers absorb it.
     signals = (signal.SIGINT, signal.SIGTERM)
     previous = [signal.signal(number, server.handle_exit) for number in signals]
     try:
         logger.info("Serving %s at %s", service.info.name, url_of(sock))
+        if access.key is None and not is_loopback(sock.getsockname()[0]):
+            logger.warning("Anyone who can reach this address can use the model: set --api-key")
         server.run([sock])
     finally:
         for number, handler in zip(signals, previous, strict=True):
@@ -62,9 +65,9 @@ def serve(service: Service, sock: socket.socket) -> None:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, gateway: Gateway, drain: float = DRAIN_SECONDS) -> None:
+    def __init__(self, gateway: Gateway, access: Access, drain: float = DRAIN_SECONDS) -> None:
         config = uvicorn.Config(
-            create_app(gateway),
+            create_app(gateway, access),
             lifespan="off",
             ws="none",
             log_config=None,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import get_args
 
+from ds4.cli.access import add_access, read_access
 from ds4.cli.console import one_line_errors, show_log
 from ds4.cli.options import add_settings, new_parser, read_settings
 from ds4.cli.values import whole_number
@@ -20,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--port", type=whole_number(0, 65535), default=8000, help="port (default: %(default)s)"
     )
+    add_access(parser)
     parser.add_argument(
         "--parallel",
         choices=get_args(Parallel),
@@ -30,12 +32,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     show_log(logging.INFO)
     with one_line_errors(parser.prog), exit_on_interrupt():
-        settings = read_settings(arguments)
+        settings, access = read_settings(arguments), read_access(arguments)
         if "MLX_RANK" in os.environ:
             from ds4.cluster.serving import join, run_rank
 
             if link := join():
-                run_rank(link, settings, arguments.parallel, arguments.host, arguments.port)
+                run_rank(link, settings, arguments.parallel, arguments.host, arguments.port, access)
                 return
         if arguments.parallel != "auto":
             raise Ds4Error("--parallel needs two or more ranks, started with mlx.launch")
@@ -46,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             from ds4.service.startup import start
 
             with closing(start(settings)) as service:
-                serve(service, sock)
+                serve(service, sock, access)
 
 
 if __name__ == "__main__":

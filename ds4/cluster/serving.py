@@ -16,6 +16,7 @@ from ds4.cluster.follower import Follower
 from ds4.cluster.leader import Leader, for_cluster
 from ds4.cluster.link import Link
 from ds4.errors import Ds4Error
+from ds4.server.access import Access
 from ds4.server.run import listen, serve
 from ds4.service.startup import start
 from ds4.settings import Parallel, Settings
@@ -35,12 +36,14 @@ def join() -> Link | None:
     return Link(group) if group.size() > 1 else None
 
 
-def run_rank(link: Link, settings: Settings, way: Parallel, host: str, port: int) -> None:
+def run_rank(
+    link: Link, settings: Settings, way: Parallel, host: str, port: int, access: Access
+) -> None:
     # Python could not raise KeyboardInterrupt while start-up waits for another rank.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         if link.rank == 0:
-            _lead(link, settings, way, host, port)
+            _lead(link, settings, way, host, port, access)
         else:
             _follow(link, settings, way)
     finally:
@@ -48,14 +51,16 @@ def run_rank(link: Link, settings: Settings, way: Parallel, host: str, port: int
             _abandon(link.failure)
 
 
-def _lead(link: Link, settings: Settings, way: Parallel, host: str, port: int) -> None:
+def _lead(
+    link: Link, settings: Settings, way: Parallel, host: str, port: int, access: Access
+) -> None:
     settings, sock = link.together(lambda: (for_cluster(settings), listen(host, port)), Ds4Error)
     leader = Leader(link, way)
     farewell = threading.Timer(_LONGEST_FAREWELL, _abandon, ["the other ranks do not answer"])
     try:
         with sock, closing(start(settings, leader)) as service:
             _watch(link, settings.step_timeout, lambda: os.kill(os.getpid(), signal.SIGTERM))
-            serve(service, sock)
+            serve(service, sock, access)
             if link.broken.is_set():
                 _abandon(link.failure)
             farewell.start()

@@ -62,7 +62,7 @@ def held(deployment, kind=object, after=0, then=None):
 @contextmanager
 def raw_request(deployment, path, body, *, missing=0):
     data = json.dumps(body).encode()
-    head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data) + missing}\r\n\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: [::1]\r\nContent-Length: {len(data) + missing}\r\n\r\n"
     url = httpx2.URL(deployment.url)
     with socket.create_connection((url.host, url.port)) as connection:
         connection.sendall(head.encode() + data)

@@ -15,6 +15,7 @@ from tests.support.script import Script
 
 PROGRAM = """
 import logging, sys
+from ds4.server.access import Access
 from ds4.server.run import listen, serve
 assert not any(name.startswith("mlx") for name in sys.modules)
 from ds4.service.startup import start
@@ -26,7 +27,7 @@ announcer = logging.getLogger("ds4.server.run")
 announcer.setLevel(logging.INFO)
 announcer.addHandler(logging.StreamHandler(sys.stdout))
 for _ in range(2):
-    serve(service, listen("127.0.0.1", 0))
+    serve(service, listen("127.0.0.1", 0), Access())
 service.close()
 print("closed")
 """

@@ -3,14 +3,15 @@
 import threading
 from contextlib import contextmanager
 
+from ds4.server.access import Access
 from ds4.server.gateway import KEEP_ALIVE_SECONDS, Gateway
 from ds4.server.run import Server, listen, url_of
 
 
 @contextmanager
-def serving(service, *, keep_alive=KEEP_ALIVE_SECONDS):
+def serving(service, *, keep_alive=KEEP_ALIVE_SECONDS, key=None, origins=()):
     """Serve `service` from a thread and yield the URL, without /v1. The caller closes `service`."""
-    server = Server(Gateway(service, keep_alive), drain=0)
+    server = Server(Gateway(service, keep_alive), Access(key, frozenset(origins)), drain=0)
     with listen("127.0.0.1", 0) as sock:
         url = url_of(sock)
         thread = threading.Thread(target=server.run, args=([sock],), daemon=True)
