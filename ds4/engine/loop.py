@@ -97,16 +97,16 @@ class StepLoop:
 
     def _rebuild(self) -> bool:
         """False if there is nothing to rebuild."""
-        claimed = self._rebuilds.resume()
-        if claimed is None:
-            return False
-        job, checkpoint = claimed
         try:
+            claimed = self._rebuilds.resume()
+            if claimed is None:
+                return False
+            job, checkpoint = claimed
             tokens = self._pace.chunk(BACKGROUND_SECONDS, job.reached)
             self._stepper.prefill(checkpoint, tokens, self._rebuilds.wanted_marks(job))
         except Exception:
             log.exception("A rebuild failed; the next turn will prefill for itself")
-            self._rebuilds.drop(job)
+            self._rebuilds.drop_oldest()
             return True
         self._rebuilt += checkpoint.cache.length - job.reached
         job.reached = checkpoint.cache.length

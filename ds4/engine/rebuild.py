@@ -61,14 +61,14 @@ class RebuildQueue:
             match = self._store.match(job.prefix, len(job.prefix))
             if match is not None and self._has_work(job, match):
                 return job, self._claim(job, match)
-            self._jobs.pop(0)
+            self.drop_oldest()
         return None
 
     def wanted_marks(self, job: Job) -> set[int]:
         return plan_marks(job.reached, len(job.prefix) - 1, job.marks, self._budget.marks)
 
-    def drop(self, job: Job) -> None:
-        self._jobs.remove(job)
+    def drop_oldest(self) -> None:
+        self._jobs.pop(0)
 
     def _has_work(self, job: Job, match: Match) -> bool:
         evicted = match.position < job.reached

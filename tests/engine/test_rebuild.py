@@ -135,3 +135,13 @@ def test_a_rebuild_starts_over_when_no_mark_is_early_enough(drive, architecture)
     reply = driver.run([*prefix, 9])
     assert reply.resume.cached == 30
     driver.assert_cold(reply)
+
+
+def test_a_failure_to_resume_a_rebuild_does_not_stop_the_engine(drive, monkeypatch):
+    driver = drive()
+    reply, prefix = turn(driver)
+    with monkeypatch.context() as patch:
+        patch.setattr(driver.loop.store, "take", lambda *args: 1 / 0)
+        driver.engine.warm(reply.ticket, prefix, ())
+        assert driver.idle_status().healthy
+    driver.assert_cold(driver.run([*prefix, 9]))
