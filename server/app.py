@@ -6,7 +6,7 @@ from functools import partial
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
@@ -23,6 +23,7 @@ from ds4.server.ollama.call_ids import CallIds
 from ds4.server.openai.chat import chat_completions
 from ds4.server.openai.completions import completions
 from ds4.server.openai.models import get_model, list_models
+from ds4.server.page.routes import page_file
 from ds4.server.responses.routes import responses
 from ds4.server.responses.store import ResponseStore
 from ds4.server.wire import json_response
@@ -32,7 +33,8 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 
 def create_app(gateway: Gateway, access: Access) -> ASGIApp:
     gets: dict[str, Endpoint] = {
-        "/": _root,
+        "/": page_file,
+        "/page/{name:path}": page_file,
         "/health": partial(health, gateway, access),
         "/metrics": gateway.metrics.expose,
         "/v1/models": partial(list_models, gateway),
@@ -64,10 +66,6 @@ def create_app(gateway: Gateway, access: Access) -> ASGIApp:
         },
     )
     return guard(app, access)
-
-
-async def _root(request: Request) -> Response:
-    return PlainTextResponse("ds4 is running\n")
 
 
 async def _failed(request: Request, error: Exception) -> Response:

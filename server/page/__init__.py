@@ -1,0 +1,1 @@
+"""The chat page at /: static files, served as they are."""
