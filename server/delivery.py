@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from time import monotonic
 
-from starlette.types import Send
+from starlette.types import Message, Send
 
 from ds4.errors import Ds4Error
 from ds4.server.errors import Problem
@@ -22,6 +22,8 @@ class Connection:
         self._send = send
         self._written = monotonic()
         self.started = False
+        self.blocked = False
+        """Seen from another task, this means that the client has yet to read earlier writes."""
 
     @property
     def silence(self) -> float:
@@ -35,11 +37,16 @@ class Connection:
             headers["content-length"] = str(length)
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         self.started = True
-        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+        await self._put({"type": "http.response.start", "status": 200, "headers": raw})
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
         self._written = monotonic()
-        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+        await self._put({"type": "http.response.body", "body": data, "more_body": not last})
+
+    async def _put(self, message: Message) -> None:
+        self.blocked = True
+        await self._send(message)
+        self.blocked = False
 
 
 class Streamed:

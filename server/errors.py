@@ -27,6 +27,14 @@ class ShutdownError(Ds4Error):
         super().__init__("the server is shutting down")
 
 
+class TooLargeError(Ds4Error):
+    """The request's body is past a limit."""
+
+
+class BusyError(Ds4Error):
+    """The queue is full."""
+
+
 @dataclass(frozen=True)
 class Problem:
     status: int
@@ -41,6 +49,10 @@ class Problem:
                 return cls(400, str(error), error.field, "context_length_exceeded")
             case RequestError():
                 return cls(400, str(error), error.field)
+            case TooLargeError():
+                return cls(413, str(error), code="request_too_large")
+            case BusyError():
+                return cls(429, str(error), code="rate_limit_exceeded")
             case ShutdownError():
                 return cls(503, str(error))
             case Ds4Error():
@@ -61,6 +73,8 @@ class Problem:
 
     def for_openai(self) -> Json:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
+        if self.status == 429:
+            kind = "rate_limit_error"
         error = {"message": self.message, "type": kind, "param": self.field, "code": self.code}
         return {"error": error}
 

@@ -17,6 +17,10 @@ class Feed:
         self._ready = asyncio.Event()
         self._wake_pending = False
 
+    @property
+    def backlog(self) -> int:
+        return len(self._events)
+
     def put(self, event: Event, first_choice: int = 0) -> None:
         """Safe on any thread, and never blocks."""
         if first_choice:

@@ -1,22 +1,26 @@
 """Runs requests on the service for as long as their clients listen."""
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import ExitStack
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ds4.server.delivery import Connection, Streamed, Whole
-from ds4.server.errors import ShutdownError
+from ds4.server.errors import BusyError, ShutdownError
 from ds4.server.feed import Feed
+from ds4.server.limits import MAX_BACKLOG, MAX_OPEN_REPLIES, MAX_STALL_SECONDS
 from ds4.server.metrics import Metrics
 from ds4.server.reply import Reply
 from ds4.server.wire import Frame
 from ds4.service.events import Failed, Finished
 from ds4.service.requests import ChatRequest, CompletionRequest
 from ds4.service.service import Service
+
+logger = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 5.0
 
@@ -26,7 +30,8 @@ class Gateway:
         self.service = service
         self.keep_alive = keep_alive
         self.metrics = Metrics(service)
-        self.feeds: set[Feed] = set()
+        self._open: dict[Feed, int] = {}
+        """Each open response, with its number of replies."""
 
     def respond(
         self, reply: Reply, *requests: ChatRequest | CompletionRequest, stream: bool
@@ -34,9 +39,20 @@ class Gateway:
         """The choices of several requests are numbered through."""
         return _Exchange(self, reply, requests, stream)
 
+    @contextmanager
+    def place(self, feed: Feed, replies: int) -> Iterator[None]:
+        """A place in the queue, for as long as the block runs."""
+        if sum(self._open.values()) + replies > MAX_OPEN_REPLIES:
+            raise BusyError(f"the queue of {MAX_OPEN_REPLIES} replies is full; try again shortly")
+        self._open[feed] = replies
+        try:
+            yield
+        finally:
+            del self._open[feed]
+
     def interrupt(self) -> None:
         """End every open response with an error that its client can read."""
-        for feed in self.feeds:
+        for feed in self._open:
             feed.put(Failed(0, ShutdownError()))
 
 
@@ -57,9 +73,8 @@ class _Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         gateway = self._gateway
-        with ExitStack() as cleanup:
-            gateway.feeds.add(self._feed)
-            cleanup.callback(gateway.feeds.discard, self._feed)
+        replies = sum(request.generation.n for request in self._requests)
+        with gateway.place(self._feed, replies), ExitStack() as cleanup:
             for request in self._requests:
                 emit = partial(self._feed.put, first_choice=self._unfinished)
                 handle = await asyncio.to_thread(gateway.service.submit, request, emit)
@@ -67,14 +82,23 @@ class _Exchange(Response):
                 cleanup.callback(handle.close)
                 self._unfinished += request.generation.n
             cleanup.callback(lambda: gateway.metrics.abandon(self._unfinished))
+            try:
+                await self._deliver(receive, Connection(send))
+            except TimeoutError:
+                logger.warning("Dropping a client that has stopped reading its reply")
 
+    async def _deliver(self, receive: Receive, connection: Connection) -> None:
+        delivery = self._delivery(self._reply, connection, self._gateway.keep_alive)
+        async with asyncio.timeout(None) as patience:
             disconnect = asyncio.create_task(self._await_disconnect(receive))
-            cleanup.callback(disconnect.cancel)
-            cleanup.callback(asyncio.create_task(self._tick()).cancel)
-            delivery = self._delivery(self._reply, Connection(send), gateway.keep_alive)
-            await delivery.begin()
-            while self._unfinished and not disconnect.done():
-                await self._relay(delivery)
+            ticks = asyncio.create_task(self._tick(connection, patience))
+            try:
+                await delivery.begin()
+                while self._unfinished and not disconnect.done():
+                    await self._relay(delivery)
+            finally:
+                disconnect.cancel()
+                ticks.cancel()
 
     async def _relay(self, delivery: Streamed | Whole) -> None:
         frames: list[Frame] = []
@@ -97,8 +121,14 @@ class _Exchange(Response):
             pass
         self._feed.wake()
 
-    async def _tick(self) -> None:
+    async def _tick(self, connection: Connection, patience: asyncio.Timeout) -> None:
         # One timer for the response is cheaper than a timeout around each token.
-        while True:
+        while not self._is_stalled(connection):
             await asyncio.sleep(self._gateway.keep_alive)
             self._feed.wake()
+        patience.reschedule(0)
+
+    def _is_stalled(self, connection: Connection) -> bool:
+        return connection.blocked and (
+            self._feed.backlog > MAX_BACKLOG or connection.silence > MAX_STALL_SECONDS
+        )

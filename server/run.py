@@ -11,6 +11,7 @@ from ds4.errors import Ds4Error
 from ds4.server.access import Access, is_loopback
 from ds4.server.app import create_app
 from ds4.server.gateway import Gateway
+from ds4.server.protocol import BoundedProtocol
 from ds4.service.service import Service
 
 logger = logging.getLogger(__name__)
@@ -70,6 +71,9 @@ class Server(uvicorn.Server):
             create_app(gateway, access),
             lifespan="off",
             ws="none",
+            http=BoundedProtocol,
+            # Also how many are accepted at once, ahead of the limit on connections.
+            backlog=128,
             log_config=None,
             log_level="warning",
             access_log=False,
@@ -83,5 +87,12 @@ class Server(uvicorn.Server):
         self._drain = drain
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(self._drain, self._gateway.interrupt)
+        loop = asyncio.get_running_loop()
+        loop.call_later(self._drain, self._gateway.interrupt)
+        loop.call_later(self._drain + 1, self._hang_up)
         await super().shutdown(sockets)
+
+    def _hang_up(self) -> None:
+        """On clients that neither read their last frame nor finish their upload."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

@@ -1,7 +1,7 @@
 """What the request shapes of all the APIs are built from."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -15,6 +15,7 @@ from pydantic_core import PydanticCustomError
 
 from ds4.chat.conversation import Message
 from ds4.server.body import field_name, invalid
+from ds4.server.limits import MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
 from ds4.server.wire import Json
 
 TEXT_ONLY = "this server reads and writes text only"
@@ -83,7 +84,14 @@ def string_or_list(wrap: Callable[[str], object]) -> BeforeValidator:
 Integer = Annotated[int, BeforeValidator(_whole)]
 Limit = Annotated[Integer, Field(ge=1)]
 Name = Annotated[str, Field(min_length=1)]
-Strings = Annotated[list[str], string_or_list(str)]
+Element = TypeVar("Element")
+# Only the first fault is reported, and a long list could hold a million.
+Many = Annotated[list[Element], Field(fail_fast=True)]
+Messages = Annotated[Many[Element], Field(max_length=MAX_MESSAGES)]
+Tools = Annotated[Many[Element], Field(max_length=MAX_TOOLS)]
+Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+StopList = Annotated[Many[Stop], Field(max_length=MAX_STOPS)]
+Stops = Annotated[StopList, string_or_list(str)]
 AS_TEXT_PART = string_or_list(lambda text: {"type": "text", "text": text})
 AS_TYPE = BeforeValidator(lambda value: {"type": value} if isinstance(value, str) else value)
 
@@ -104,7 +112,7 @@ class TextPart(Shape):
         return self
 
 
-Content = Annotated[list[TextPart], AS_TEXT_PART]
+Content = Annotated[Many[TextPart], AS_TEXT_PART]
 
 
 def text_of(parts: Iterable[TextPart]) -> str:

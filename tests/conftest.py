@@ -29,6 +29,7 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     # A hook, because an autouse fixture would run after the module's and the session's.
     _use_new_cache_folder(item.config)
+    os.environ.pop("DS4_API_KEY", None)
 
 
 def _use_new_cache_folder(config):

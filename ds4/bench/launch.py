@@ -1,6 +1,7 @@
 """Runs a server on a free loopback port for the length of a block."""
 
 import contextlib
+import os
 import signal
 import socket
 import subprocess
@@ -45,6 +46,8 @@ def launch(command: Sequence[str], log: Path) -> Iterator[Launched]:
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
+            # The user's key is for their own server.
+            env={name: value for name, value in os.environ.items() if name != "DS4_API_KEY"},
         )
     try:
         with endpoint.connect() as http:

@@ -9,6 +9,7 @@ from ds4.chat.conversation import Chat, Message
 from ds4.chat.dialect import learn_dialect
 from ds4.chat.draft import Draft, Opening
 from ds4.chat.foresight import find_marks, locate_message, predict_prefix, with_reply
+from ds4.chat.length import refuse_if_far_too_long
 from ds4.chat.parser import ReplyParser
 from ds4.chat.prompt import Prompt, ReplyPlan
 from ds4.chat.replay import CallMemory
@@ -29,9 +30,14 @@ class ChatFormat:
         *,
         vocabulary: int,
         think: bool,
+        context: int | None = None,
         clock: Callable[[], datetime] = datetime.now,
     ) -> None:
-        """`vocabulary` is the width of the logits, and `think` the default for requests."""
+        """`vocabulary` is the width of the logits, and `think` the default for requests.
+
+        A prompt far past `context` is refused before all of it is tokenized.
+        """
+        self._context = context
         self._tokenizer, self._think, self._clock = tokenizer, think, clock
         self._dialect = learn_dialect(folder, tokenizer, vocabulary)
         self._shield = self._dialect.shield
@@ -45,6 +51,8 @@ class ChatFormat:
         try:
             draft = self._draft(chat)
             opening = draft.opening()
+            text = self._shield.reveal(opening.text)
+            self._check_length(text, "messages")
             plan = self._plan(chat, draft, opening)
         except RecursionError:
             raise RequestError("the request's JSON is nested too deeply", "messages") from None
@@ -52,17 +60,20 @@ class ChatFormat:
         if not tokens:
             raise RequestError("the messages make an empty prompt", "messages")
         marks = find_marks(draft, self._shield, opening.text, tokens)
-        return Prompt(tokens, self._shield.reveal(opening.text), marks, plan)
+        return Prompt(tokens, text, marks, plan)
 
     def raw_prompt(self, text: str) -> Prompt:
         """Here a control token's spelling is that token."""
+        self._check_length(text, "prompt")
         return Prompt(self._tokenizer.encode_document(text), whole_characters(text))
 
     def count(self, chat: Chat) -> int:
         try:
-            return len(self._shield.encode(self._render(chat)))
+            text = self._render(chat)
         except RecursionError:
             raise RequestError("the request's JSON is nested too deeply", "messages") from None
+        self._check_length(self._shield.reveal(text), "messages")
+        return len(self._shield.encode(text))
 
     def next_prefix(self, chat: Chat, reply: Message) -> Prompt | None:
         """What the conversation's next prompt will start with. None if that cannot be told."""
@@ -91,6 +102,10 @@ class ChatFormat:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens)
+
+    def _check_length(self, text: str, field: str) -> None:
+        if self._context is not None:
+            refuse_if_far_too_long(text, self._tokenizer, self._context, field)
 
     def _draft(self, chat: Chat) -> Draft:
         return Draft(self._dialect, self._memory, chat, think=self._think, now=self._clock())

@@ -30,11 +30,10 @@ class Shield:
         """The spellings that are tokens, with their ids."""
         self.any_control = _any_of(self.controls)
         self._control_ids = frozenset(self.controls.values())
+        self._brackets = {each: _literal(tokenizer.encode_more(each)) for each in "\ufdd0\ufdd1"}
 
     def protect(self, text: str) -> str:
-        text = _BRACKET.sub(
-            lambda match: _literal(self._tokenizer.encode_more(match[0])), whole_characters(text)
-        )
+        text = _BRACKET.sub(lambda match: self._brackets[match[0]], whole_characters(text))
         broken = 1
         while broken:  # One spelling can hide another.
             text, broken = self._any_spelling.subn(_break, text)

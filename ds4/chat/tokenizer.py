@@ -48,6 +48,8 @@ class Tokenizer:
         # The first call also resets padding and truncation, which is not safe among threads.
         self._line_break = self.encode("\n")
         self._bytes = self._spell_vocabulary()
+        self.longest_token = max(map(len, self._bytes))
+        """In bytes."""
         self.adds_space = self.decode(self.encode("a")).startswith(" ")
         self.adds_bos = self.encode_document("a")[:1] == [inner.bos_token_id]
 

@@ -7,12 +7,17 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ds4.cli.private_log import PrivateFormatter
 from ds4.errors import Ds4Error
 from ds4.interrupts import INTERRUPTED
 
 
-def show_log(level: int) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+def show_log(level: int, private: bool = False) -> None:
+    """A `private` log leaves exceptions' messages out of its tracebacks."""
+    formatter = PrivateFormatter if private else logging.Formatter
+    handler = logging.StreamHandler()
+    handler.setFormatter(formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    logging.basicConfig(handlers=[handler])
     logging.getLogger("ds4").setLevel(level)
 
 

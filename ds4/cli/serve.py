@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     add_settings(parser)
     arguments = parser.parse_args(argv)
-    show_log(logging.INFO)
+    show_log(logging.INFO, private=arguments.trace is None)
     with one_line_errors(parser.prog), exit_on_interrupt():
         settings, access = read_settings(arguments), read_access(arguments)
         if "MLX_RANK" in os.environ:

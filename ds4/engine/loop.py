@@ -201,7 +201,7 @@ class StepLoop:
     def _fail(self, sequence: Sequence, error: Exception, keep: bool = True) -> None:
         if not isinstance(error, Ds4Error):
             log.error("Request %d failed", sequence.number, exc_info=error)
-            error = EngineError(f"generation failed: {type(error).__name__}: {error}")
+            error = EngineError(f"generation failed: {type(error).__name__}")
         try:
             sequence.listener.fail(error)
         except Exception:

@@ -29,7 +29,11 @@ def start(settings: Settings, host: Host | None = None) -> Service:
     engine, profile = _start_engine(folder, settings, host)
     try:
         chats = ChatFormat(
-            folder.path, tokenizer, vocabulary=profile.vocabulary, think=settings.think
+            folder.path,
+            tokenizer,
+            vocabulary=profile.vocabulary,
+            think=settings.think,
+            context=profile.context,
         )
         journal = Journal(chats, settings.trace)
     except BaseException:

@@ -14,8 +14,12 @@ from ds4.server.shapes import (
     TEXT_ONLY,
     Content,
     Limit,
+    Many,
+    Messages,
     Name,
     Shape,
+    StopList,
+    Tools,
     is_unfinished,
     refuse,
     text_of,
@@ -55,7 +59,7 @@ class Block(Shape):
 
 class Turn(Shape):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[Block], AS_TEXT_PART]
+    content: Annotated[Many[Block], AS_TEXT_PART]
 
     @model_validator(mode="after")
     def _blocks_fit_role(self) -> Self:
@@ -127,12 +131,12 @@ class MessagesBody(SamplingFields):
     }
 
     model: str = ""
-    messages: Annotated[list[Turn], Field(min_length=1)]
+    messages: Annotated[Messages[Turn], Field(min_length=1)]
     system: Content = Field(default_factory=list)
     max_tokens: Limit | None = None
-    stop_sequences: list[str] = Field(default_factory=list)
+    stop_sequences: StopList = Field(default_factory=list)
     stream: bool = False
-    tools: list[ToolDefinition] = Field(default_factory=list)
+    tools: Tools[ToolDefinition] = Field(default_factory=list)
     tool_choice: Choice = Choice(type="auto")
     output_config: OutputConfig = OutputConfig()
     output_format: Format = Format()

@@ -14,8 +14,7 @@ from ds4.service.requests import ChatRequest
 
 
 async def messages(gateway: Gateway, request: Request) -> Response:
-    raw = await read_body(request)
-    body = MessagesBody.read(raw)
+    raw, body = await read_body(request, MessagesBody.read)
     generation = body.build_generation(body.max_tokens, body.stop_sequences)
     chat_request = ChatRequest(body.chat(thinking_if_asked(raw)), generation)
     reply = MessageReply(gateway.service.info.name)
@@ -23,7 +22,7 @@ async def messages(gateway: Gateway, request: Request) -> Response:
 
 
 async def count_tokens(gateway: Gateway, request: Request) -> Response:
-    raw = await read_body(request)
-    chat = MessagesBody.read(raw).chat(thinking_if_asked(raw))
+    raw, body = await read_body(request, MessagesBody.read)
+    chat = body.chat(thinking_if_asked(raw))
     tokens = await asyncio.to_thread(gateway.service.count_tokens, chat)
     return json_response({"input_tokens": tokens})

@@ -10,7 +10,7 @@ from ds4.chat.conversation import Chat, Message, Thinking, ToolCall
 from ds4.server.body import invalid
 from ds4.server.ollama.call_ids import CallIds
 from ds4.server.sampling import Alternatives, SamplingFields
-from ds4.server.shapes import TEXT_ONLY, Integer, Shape, Strings, is_unfinished
+from ds4.server.shapes import TEXT_ONLY, Integer, Many, Messages, Shape, Stops, Tools, is_unfinished
 from ds4.server.tools import FunctionTool
 from ds4.server.wire import Json, dump
 from ds4.service.requests import ChatRequest, CompletionRequest, Generation
@@ -27,7 +27,7 @@ NoImages = Annotated[None, BeforeValidator(_no_images)]
 class Options(SamplingFields):
     num_predict: Annotated[Integer, Field(ge=-2)] = -1
     """Below 1, it sets no limit."""
-    stop: Strings = Field(default_factory=list)
+    stop: Stops = Field(default_factory=list)
 
 
 class OllamaBody(Shape):
@@ -69,7 +69,7 @@ class ChatMessage(Shape):
     content: str = ""
     thinking: str | None = None
     images: NoImages = None
-    tool_calls: list[Call] = Field(default_factory=list)
+    tool_calls: Many[Call] = Field(default_factory=list)
     tool_call_id: str | None = None
     tool_name: str | None = None
 
@@ -88,8 +88,8 @@ class ChatMessage(Shape):
 
 
 class ChatBody(OllamaBody):
-    messages: list[ChatMessage] = Field(default_factory=list)
-    tools: list[FunctionTool] = Field(default_factory=list)
+    messages: Messages[ChatMessage] = Field(default_factory=list)
+    tools: Tools[FunctionTool] = Field(default_factory=list)
 
     def request(self, thinking: Thinking, ids: CallIds) -> ChatRequest:
         messages = tuple(ids.restore(message.message() for message in self.messages))

@@ -15,8 +15,7 @@ from ds4.server.wire import json_response
 
 
 async def chat(gateway: Gateway, ids: CallIds, request: Request) -> Response:
-    raw = await read_body(request)
-    body = ChatBody.read(raw)
+    raw, body = await read_body(request, ChatBody.read)
     history = [message.message() for message in body.messages]
     reply = ChatReply(gateway.service.info.name, partial(ids.remember, history))
     if not body.messages:
@@ -25,8 +24,7 @@ async def chat(gateway: Gateway, ids: CallIds, request: Request) -> Response:
 
 
 async def generate(gateway: Gateway, request: Request) -> Response:
-    raw = await read_body(request)
-    body = GenerateBody.read(raw)
+    raw, body = await read_body(request, GenerateBody.read)
     reply = GenerateReply(gateway.service.info.name)
     if not body.prompt:
         return json_response(reply.loaded())

@@ -15,8 +15,7 @@ from ds4.service.events import Finished, Scored
 
 
 async def chat_completions(gateway: Gateway, request: Request) -> Response:
-    raw = await read_body(request)
-    body = ChatBody.read(raw)
+    raw, body = await read_body(request, ChatBody.read)
     reply = ChatReply(gateway.service.info.name, body)
     return gateway.respond(reply, body.request(read_thinking(raw)), stream=body.stream)
 

@@ -8,7 +8,18 @@ from pydantic import BeforeValidator, Field, model_validator
 from ds4.chat.conversation import Chat, Message, Thinking, ToolCall, ToolChoice
 from ds4.server.openai.choices import ChoicesBody
 from ds4.server.sampling import Alternatives
-from ds4.server.shapes import AS_TYPE, Content, Name, Shape, is_unfinished, refuse, text_of
+from ds4.server.shapes import (
+    AS_TYPE,
+    Content,
+    Many,
+    Messages,
+    Name,
+    Shape,
+    Tools,
+    is_unfinished,
+    refuse,
+    text_of,
+)
 from ds4.server.tools import Format, FunctionTool
 from ds4.server.wire import Json, dump
 from ds4.service.requests import ChatRequest
@@ -37,7 +48,7 @@ class ChatMessage(Shape):
     reasoning_content: str | None = None
     reasoning: str | None = None
     thinking: str | None = None
-    tool_calls: list[Call] = Field(default_factory=list)
+    tool_calls: Many[Call] = Field(default_factory=list)
     tool_call_id: str | None = None
 
     @model_validator(mode="after")
@@ -67,7 +78,7 @@ class NamedTool(Shape):
 
 class AllowedTools(Shape):
     mode: Literal["auto", "required"] = "auto"
-    tools: list[NamedTool]
+    tools: Tools[NamedTool]
 
 
 class Choice(Shape):
@@ -120,8 +131,8 @@ class ChatBody(ChoicesBody):
         "web_search_options": (),
     }
 
-    messages: Annotated[list[ChatMessage], Field(min_length=1)]
-    tools: list[FunctionTool] = Field(default_factory=list)
+    messages: Annotated[Messages[ChatMessage], Field(min_length=1)]
+    tools: Tools[FunctionTool] = Field(default_factory=list)
     tool_choice: Annotated[Choice, AS_TYPE] = Choice(type="auto")
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat()

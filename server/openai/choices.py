@@ -10,13 +10,12 @@ from pydantic import Field
 from ds4.chat.deltas import Delta
 from ds4.server.errors import Problem
 from ds4.server.figures import timings
+from ds4.server.limits import MAX_CHOICES
 from ds4.server.reply import Reply
 from ds4.server.sampling import SamplingFields
-from ds4.server.shapes import Limit, Shape, Strings
+from ds4.server.shapes import Limit, Shape, Stops
 from ds4.server.wire import DATA_EVENTS, Frame, Json, new_id
 from ds4.service.events import Event, Finished, Output, Scored, Started
-
-MAX_CHOICES = 128
 
 
 class StreamOptions(Shape):
@@ -41,7 +40,7 @@ class ChoicesBody(SamplingFields):
     max_tokens: Limit | None = None
     max_completion_tokens: Limit | None = None
     n: Annotated[Limit, Field(le=MAX_CHOICES)] = 1
-    stop: Strings = Field(default_factory=list)
+    stop: Stops = Field(default_factory=list)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 

@@ -12,7 +12,8 @@ from ds4.chat.deltas import Delta, Text
 from ds4.server.body import invalid, read_body
 from ds4.server.figures import logprob
 from ds4.server.gateway import Gateway
-from ds4.server.openai.choices import MAX_CHOICES, ChoicesBody, ChoicesReply
+from ds4.server.limits import MAX_CHOICES
+from ds4.server.openai.choices import ChoicesBody, ChoicesReply
 from ds4.server.sampling import Alternatives
 from ds4.server.shapes import Limit, refuse
 from ds4.server.wire import Json
@@ -24,24 +25,28 @@ Prompt = str | list[int]
 
 
 async def completions(gateway: Gateway, request: Request) -> Response:
-    body = CompletionBody.read(await read_body(request))
-    prompts = body.prompts()
+    _, (body, prompts) = await read_body(request, _read)
     echoes = [""] * len(prompts)
     if body.echo:
-        echoes = [await _spell(gateway.service, prompt) for prompt in prompts]
+        echoes = [await asyncio.to_thread(_spell, gateway.service, prompt) for prompt in prompts]
     generation = body.build_generation(body.limit, body.stop, body.logprobs, body.n)
     reply = CompletionReply(gateway.service.info.name, body, echoes)
     requests = [CompletionRequest(prompt, generation) for prompt in prompts]
     return gateway.respond(reply, *requests, stream=body.stream)
 
 
-async def _spell(service: Service, prompt: Prompt) -> str:
+def _read(raw: Json) -> tuple["CompletionBody", list[Prompt]]:
+    body = CompletionBody.read(raw)
+    return body, body.prompts()
+
+
+def _spell(service: Service, prompt: Prompt) -> str:
     if isinstance(prompt, str):
         return prompt
     # This runs before the service has checked the ids.
     if not all(0 <= token < service.info.vocabulary for token in prompt):
         raise invalid("prompt", f"token ids must be from 0 to {service.info.vocabulary - 1}")
-    return await asyncio.to_thread(service.decode, prompt)
+    return service.decode(prompt)
 
 
 class CompletionBody(ChoicesBody):

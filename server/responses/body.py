@@ -7,10 +7,11 @@ from pydantic import Field, model_validator
 
 from ds4.chat.conversation import Chat, Message, Thinking
 from ds4.server.body import invalid
+from ds4.server.limits import MAX_TOOLS
 from ds4.server.responses.items import Item, messages_of
 from ds4.server.responses.tools import Choice, Definition, flatten
 from ds4.server.sampling import Alternatives, SamplingFields
-from ds4.server.shapes import AS_TYPE, Limit, Shape, refuse, string_or_list
+from ds4.server.shapes import AS_TYPE, Limit, Many, Messages, Shape, Tools, refuse, string_or_list
 from ds4.server.tools import Format
 from ds4.server.wire import Json
 from ds4.service.requests import ChatRequest
@@ -41,18 +42,18 @@ class ResponsesBody(SamplingFields):
     }
 
     model: str = ""
-    input: Annotated[list[Item], _AS_USER_MESSAGE] = Field(default_factory=list)
+    input: Annotated[Messages[Item], _AS_USER_MESSAGE] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
     stream: bool = False
     max_output_tokens: Limit | None = None
-    tools: list[Definition] = Field(default_factory=list)
+    tools: Tools[Definition] = Field(default_factory=list)
     tool_choice: Annotated[Choice, AS_TYPE] = Choice(type="auto")
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    include: list[str] = Field(default_factory=list)
+    include: Many[str] = Field(default_factory=list)
     top_logprobs: Alternatives = 0
     metadata: dict[str, str] = Field(default_factory=dict)
     chat_template_kwargs: Json = Field(default_factory=dict)
@@ -64,7 +65,9 @@ class ResponsesBody(SamplingFields):
             messages.insert(0, Message("system", self.instructions))
         if not messages:
             raise invalid("input", "must hold at least one message")
-        tools = (offered.tool for offered in flatten(self.tools))
+        tools = [offered.tool for offered in flatten(self.tools)]
+        if len(tools) > MAX_TOOLS:
+            raise invalid("tools", f"must hold at most {MAX_TOOLS}, those in namespaces included")
         chat = Chat(
             tuple(messages),
             tools=tuple(tool for tool in tools if self.tool_choice.allows(tool.name)),

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from ds4.chat.conversation import Message, ToolCall
 from ds4.server.responses.tools import flat_name
-from ds4.server.shapes import AS_TEXT_PART, Content, Shape, TextPart, refuse, text_of
+from ds4.server.shapes import AS_TEXT_PART, Content, Many, Shape, TextPart, refuse, text_of
 from ds4.server.wire import dump
 
 _ITEM_FIELDS = {
@@ -41,8 +41,8 @@ class Item(Shape):
     type: str = "message"
     id: str = ""
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: Annotated[list[ItemPart], AS_TEXT_PART] = Field(default_factory=list)
-    summary: list[ItemPart] = Field(default_factory=list)
+    content: Annotated[Many[ItemPart], AS_TEXT_PART] = Field(default_factory=list)
+    summary: Many[ItemPart] = Field(default_factory=list)
     call_id: str = ""
     name: str = ""
     namespace: str | None = None

@@ -14,8 +14,7 @@ from ds4.server.wire import Json
 
 
 async def responses(gateway: Gateway, store: ResponseStore, request: Request) -> Response:
-    raw = await read_body(request)
-    body = ResponsesBody.read(raw)
+    raw, body = await read_body(request, ResponsesBody.read)
     items = store.resolve(body.previous_response_id, body.input)
 
     def remember(response: Json) -> None:

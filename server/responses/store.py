@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from ds4.server.body import invalid
+from ds4.server.limits import MAX_BODY_BYTES, MAX_MESSAGES
 from ds4.server.responses.items import Item
 
 _ITEM_OVERHEAD = 500
@@ -41,6 +42,10 @@ class ResponseStore:
             items += self._conversations[previous_id][0]
         for index, item in enumerate(given):
             items.append(self._find(item.id, index) if item.type == "item_reference" else item)
+        # A short request can refer to a great deal.
+        if len(items) > MAX_MESSAGES or sum(item.characters for item in items) > MAX_BODY_BYTES:
+            most = f"{MAX_MESSAGES} items or {MAX_BODY_BYTES} characters"
+            raise invalid("input", f"with what it refers to, it comes to more than {most}")
         return items
 
     def _find(self, item_id: str, index: int) -> Item:

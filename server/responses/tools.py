@@ -7,7 +7,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from ds4.chat.conversation import Tool, ToolChoice
-from ds4.server.shapes import Shape, refuse
+from ds4.server.shapes import Shape, Tools, refuse
 from ds4.server.tools import Function
 
 
@@ -24,7 +24,7 @@ class Definition(Function):
     type: str
     name: str = ""
     format: InputFormat = InputFormat()
-    tools: list["Definition"] = Field(default_factory=list)
+    tools: Tools["Definition"] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _is_named(self) -> Self:
@@ -75,7 +75,7 @@ class Reference(Shape):
 class Choice(Reference):
     type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: list[Reference] = Field(default_factory=list)
+    tools: Tools[Reference] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:

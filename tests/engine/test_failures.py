@@ -19,7 +19,7 @@ def test_a_listeners_error_ends_that_request_only(drive, overlap):
         broken, sound = driver.submit(text(9), 9, on_token=explode), driver.submit(text(9, 1), 9)
     driver.wait(broken, sound)
     assert isinstance(broken.error, EngineError)
-    assert "boom" in str(broken.error)
+    assert str(broken.error) == "generation failed: ValueError"
     assert len(sound.tokens) == 9
     driver.assert_cold(sound)
 

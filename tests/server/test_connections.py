@@ -163,7 +163,7 @@ def test_a_failure_after_those_newlines_breaks_the_connection(endless):
 def test_a_failure_ends_its_stream_and_the_next_is_served(endless, path, message_of):
     with held(endless, Output, after=1, then=OSError("boom")) as (_, released):
         released.set()
-        assert "boom" in message_of(endless.frames(path)[-1])
+        assert message_of(endless.frames(path)[-1]) == "generation failed: OSError"
     assert endless.send(path, **LIMITS).status_code == 200
 
 
@@ -171,7 +171,7 @@ def test_the_sdk_raises_on_a_failure(talker):
     for stream, error in [(False, openai.InternalServerError), (True, openai.APIError)]:
         with held(talker, Output, then=OSError("boom")) as (_, released):
             released.set()
-            with pytest.raises(error, match="boom"):
+            with pytest.raises(error, match="generation failed: OSError"):
                 list(talker.openai.chat.completions.create(model="", messages=HELLO, stream=stream))
 
 

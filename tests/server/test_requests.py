@@ -119,7 +119,7 @@ def test_a_wrong_field_is_named(talker, path, fields, field):
         (b'{"a": "\xff"}', "not valid JSON"),
         (b"[]", "must be a JSON object"),
         (b'{"a":' + b"[" * 200 + b"]" * 200 + b"}", "nested"),
-        (b"[" * 100_000, "not valid JSON"),
+        (b"[" * 100_000, "nested"),
     ],
     ids=["empty", "not-utf8", "array", "deep", "deeper"],
 )
