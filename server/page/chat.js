@@ -45,7 +45,7 @@ export class Chat {
   }
 
   regenerate(reply) {
-    return this.#ask(this.#before(reply));
+    return this.#ask(this.#before(reply), this.turns);
   }
 
   stop() {
@@ -62,8 +62,9 @@ export class Chat {
     return this.turns.slice(0, this.turns.indexOf(turn));
   }
 
-  /** Resolves to whether the server accepted. Until it does, the conversation stays as it was. */
-  async #ask(history) {
+  /** Resolves to whether the server accepted. Until it does, the conversation stays as it was.
+   * `fallback` is the conversation to return to if the reply ends with nothing in it. */
+  async #ask(history, fallback) {
     if (this.busy) return false;
     this.#request = new AbortController();
     this.#listener.changed();
@@ -75,7 +76,7 @@ export class Chat {
       // This ending is what a reload in mid-reply finds.
       this.live = { role: "assistant", content: "", reasoning: "", ending: "interrupted" };
       this.replace([...history, this.live]);
-      this.#receive(this.live, stream);
+      this.#receive(this.live, stream, fallback);
       return true;
     } catch (error) {
       if (!this.#request.signal.aborted) this.#listener.failed(error.message);
@@ -85,7 +86,7 @@ export class Chat {
     }
   }
 
-  async #receive(reply, { chunks, sentAt }) {
+  async #receive(reply, { chunks, sentAt }, fallback) {
     const saver = setInterval(() => this.#save(), SAVE_EVERY_MS);
     try {
       for await (const { choices, timings } of chunks) {
@@ -102,7 +103,8 @@ export class Chat {
     }
     clearInterval(saver);
     this.#request = this.live = null;
-    this.replace(this.turns);
+    const inVain = !reply.content && !reply.reasoning && this.turns.includes(reply);
+    this.replace(inVain && fallback ? fallback : this.turns);
   }
 
   #save() {

@@ -35,7 +35,9 @@ export class QuestionView {
       if (area.value.trim()) this.#actions.edit(this.#turn, area.value);
     };
     form.onkeydown = (event) => {
-      if (event.key === "Escape" && !isComposing(event)) cancel();
+      if (event.key !== "Escape" || isComposing(event)) return;
+      event.stopPropagation(); // Elsewhere this key stops the reply.
+      cancel();
     };
     this.node.replaceChildren(form);
     submitOnEnter(area);
