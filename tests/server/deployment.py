@@ -1,6 +1,8 @@
 """A tiny model behind a real server, with the clients that talk to it."""
 
 import json
+import socket
+import threading
 import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -10,6 +12,7 @@ import anthropic
 import httpx2
 import ollama
 import openai
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from ds4.service.service import Service
@@ -47,6 +50,13 @@ BODIES = {
     "/api/generate": {"prompt": "Hello", "stream": False},
 }
 """The least that each generating route needs for a whole reply."""
+_ANTHROPIC_ERRORS = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 
 
 @dataclass
@@ -115,6 +125,65 @@ def deploy(model, *, keep_alive=5.0, **settings):
         url = stack.enter_context(serving(service, keep_alive=keep_alive))
         http = stack.enter_context(httpx2.Client(base_url=url, timeout=120, trust_env=False))
         yield Deployment(model, service, url, http, stack)
+
+
+@contextmanager
+def held(deployment, kind=object, after=0, then=None):
+    """Stops the engine thread at an event until the block ends. Then that event raises `then`."""
+    service, reached, released = deployment.service, threading.Event(), threading.Event()
+    submit, seen = service.submit, []
+
+    def submit_held(request, emit):
+        def emit_held(event):
+            emit(event)
+            if isinstance(event, kind) and not reached.is_set():
+                seen.append(event)
+                if len(seen) > after:
+                    reached.set()
+                    released.wait()
+                    if then:
+                        raise then
+
+        return submit(request, emit_held)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(service, "submit", submit_held)
+        try:
+            yield reached, released
+        finally:
+            released.set()
+
+
+@contextmanager
+def raw_request(url, path, body, *, missing=0, header=""):
+    data = json.dumps(body).encode()
+    length = f"Content-Length: {len(data) + missing}"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\n{header}{length}\r\n\r\n"
+    url = httpx2.URL(url)
+    with socket.create_connection((url.host, url.port)) as connection:
+        connection.sendall(head.encode() + data)
+        yield
+
+
+def error_of(path, response):
+    """The message, after checking that the error has its API's shape."""
+    body = response.json()
+    if path.startswith("/api/"):
+        assert list(body) == ["error"]
+        return body["error"]
+    if path.startswith("/v1/messages"):
+        assert (body["type"], set(body["error"])) == ("error", {"type", "message"})
+    else:
+        assert set(body["error"]) == {"message", "type", "param", "code"}
+    return body["error"]["message"]
+
+
+def assert_refused(response, status):
+    assert response.status_code == status, response.text
+    path = response.request.url.path
+    if path.startswith("/v1/messages"):
+        assert response.json()["error"]["type"] == _ANTHROPIC_ERRORS[status]
+    return error_of(path, response)
 
 
 def parse_frames(text):

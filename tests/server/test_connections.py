@@ -1,9 +1,7 @@
 """Clients that wait, leave or are let down."""
 
 import json
-import socket
 import threading
-from contextlib import contextmanager
 
 import httpx2
 import openai
@@ -14,7 +12,15 @@ from ds4.server.feed import Feed
 from ds4.service.events import Output, Progress
 from ds4.service.turn import Turn
 from ds4.settings import Speculation
-from tests.server.deployment import BODIES, HELLO, deploy, parse_frames, wait_until
+from tests.server.deployment import (
+    BODIES,
+    HELLO,
+    deploy,
+    held,
+    parse_frames,
+    raw_request,
+    wait_until,
+)
 from tests.support.script import Script
 from tests.support.serving import serving
 
@@ -32,50 +38,13 @@ def endless(tiny_model):
         yield deployment
 
 
-@contextmanager
-def held(deployment, kind=object, after=0, then=None):
-    """Stops the engine thread at an event until the block ends. Then that event raises `then`."""
-    service, reached, released = deployment.service, threading.Event(), threading.Event()
-    submit, seen = service.submit, []
-
-    def submit_held(request, emit):
-        def emit_held(event):
-            emit(event)
-            if isinstance(event, kind) and not reached.is_set():
-                seen.append(event)
-                if len(seen) > after:
-                    reached.set()
-                    released.wait()
-                    if then:
-                        raise then
-
-        return submit(request, emit_held)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(service, "submit", submit_held)
-        try:
-            yield reached, released
-        finally:
-            released.set()
-
-
-@contextmanager
-def raw_request(deployment, path, body, *, missing=0):
-    data = json.dumps(body).encode()
-    head = f"POST {path} HTTP/1.1\r\nHost: [::1]\r\nContent-Length: {len(data) + missing}\r\n\r\n"
-    url = httpx2.URL(deployment.url)
-    with socket.create_connection((url.host, url.port)) as connection:
-        connection.sendall(head.encode() + data)
-        yield
-
-
 def leave_at(deployment, kind, body):
     """Disconnects while the engine is held. Returns the tokens forwarded after that."""
     deployment.service.wait_until_idle()
     key = "ds4_replies_total:disconnected"
     before = deployment.metrics().get(key, 0)
     with held(deployment, kind, after=3) as (reached, _):
-        with raw_request(deployment, COMPLETIONS, body):
+        with raw_request(deployment.url, COMPLETIONS, body):
             reached.wait()
         wait_until(lambda: deployment.metrics().get(key, 0) > before)
         forwarded = deployment.service.status().forwarded_tokens
@@ -98,7 +67,7 @@ def test_leaving_in_decode_stops_it(endless, stream):
 
 
 def test_leaving_in_the_upload_is_no_error(endless, caplog):
-    with raw_request(endless, CHAT, BODIES[CHAT], missing=10):
+    with raw_request(endless.url, CHAT, BODIES[CHAT], missing=10):
         endless.post(CHAT, **LIMITS)
     endless.post(CHAT, **LIMITS)
     assert [record for record in caplog.records if record.levelname == "ERROR"] == []

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.server.deployment import ANSWER, BODIES, HELLO, WEATHER
+from tests.server.deployment import ANSWER, BODIES, HELLO, WEATHER, error_of
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES, OLLAMA_CHAT, GENERATE = BODIES
 NAN = float("nan")
@@ -15,19 +15,6 @@ NO_SUCH_TOOL = {"type": "function", "function": {"name": "other"}}
 
 def said(*parts):
     return [{"role": "user", "content": list(parts)}]
-
-
-def error_of(path, response):
-    """The message, after checking that the error has its API's shape."""
-    body = response.json()
-    if path.startswith("/api/"):
-        assert list(body) == ["error"]
-        return body["error"]
-    if path.startswith(MESSAGES):
-        assert (body["type"], set(body["error"])) == ("error", {"type", "message"})
-    else:
-        assert set(body["error"]) == {"message", "type", "param", "code"}
-    return body["error"]["message"]
 
 
 WRONG = [
