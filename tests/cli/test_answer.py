@@ -106,7 +106,9 @@ def test_a_mistake_is_named(ds4, capsys, flags, piped, cause):
     assert not printed.out
 
 
-def test_a_closed_pipe_ends_it_quietly(tiny_model):
+def test_a_closed_pipe_ends_it_quietly(tiny_model, monkeypatch):
+    # A user's shell lacks this, which importing mlx-lm has set here.
+    monkeypatch.delenv("TRANSFORMERS_NO_ADVISORY_WARNINGS", raising=False)
     folder = tiny_model(script=Script(endless=True)).path
     command = [sys.executable, "-m", "ds4.cli.main", "-m", folder, "--kernels", "off", "--nothink"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)

@@ -30,8 +30,11 @@ def command(program, *flags):
 
 
 def error_lines(program, *flags, **environment):
+    environment = os.environ | environment
+    # A user's shell lacks this, which importing mlx-lm has set here.
+    environment.pop("TRANSFORMERS_NO_ADVISORY_WARNINGS", None)
     result = subprocess.run(
-        command(program, *flags), env=os.environ | environment, capture_output=True, text=True
+        command(program, *flags), env=environment, capture_output=True, text=True
     )
     assert (result.returncode, result.stdout) == (1, "")
     return result.stderr.splitlines()

@@ -52,4 +52,5 @@ def test_a_sitting(tiny_model, tmp_path):
     turns = [json.loads(line) for line in (tmp_path / "trace").read_text().splitlines()]
     messages = [part.partition("<|im_end|>")[0] for part in turns[-1]["prompt"].split("user\n")]
     assert messages[1:] == ["hello", "hello\nagain", "pasted\nlines", "From a file"]
-    assert {turn["choices"][0]["finish"] for turn in turns} == {"cancelled"}
+    # The last may still have been running when the engine shut down.
+    assert {turn["choices"][0]["finish"] for turn in turns[:-1]} == {"cancelled"}
