@@ -14,6 +14,9 @@ from ds4.chat.shield import Shield
 from ds4.chat.template import Entry
 from ds4.chat.tokenizer import whole_characters
 
+_DEEPEST_ARGUMENTS = 64
+"""Templates recurse into arguments. Deeper ones, from a model stuck on "[", stay text."""
+
 
 def tool_entry(tool: Tool) -> Entry:
     parameters = tool.parameters or {"type": "object", "properties": {}}
@@ -100,9 +103,20 @@ def _parse_arguments(text: str) -> dict[str, Any]:
     """A call that a limit cut keeps as much as it had."""
     try:
         value = json.loads(text)
+    except RecursionError:
+        value = text
     except ValueError:
         try:
             value = from_json(whole_characters(text), allow_partial="trailing-strings")
         except ValueError:
             value = text.strip() or {}
+    if _is_deeper(value, _DEEPEST_ARGUMENTS):
+        value = text
     return value if isinstance(value, dict) else {"arguments": value}
+
+
+def _is_deeper(value: object, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper(item, levels - 1) for item in items)
