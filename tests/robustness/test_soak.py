@@ -1,0 +1,88 @@
+"""The soak script passes a sound server, and its checks can fail."""
+
+import asyncio
+import random
+from collections import Counter
+from dataclasses import replace
+from string import ascii_lowercase
+
+import httpx2
+import pytest
+
+from ds4.chat.conversation import Message
+from ds4.model.fit import MB
+from ds4.service.service import Service
+from ds4.service.startup import start
+from ds4.settings import Settings
+from scripts.soak.apis import APIS
+from scripts.soak.client import Client
+from scripts.soak.memory import ALLOWED_GROWTH, growth
+from scripts.soak.oracle import SPELLING, Oracle
+from scripts.soak.server import CONTEXT, SoakError
+from tests.support.serving import serving
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("soak")
+    oracle = Oracle(folder, "gemma3_text")
+    service = start(Settings(model=str(folder), context=CONTEXT))
+    with serving(service) as url:
+        yield oracle, url
+    service.close()
+    oracle.close()
+
+
+def play(served, clients, actions):
+    oracle, url = served
+    tally = Counter()
+
+    async def use(client):
+        async with httpx2.AsyncClient(base_url=url, timeout=120, trust_env=False) as http:
+            for _ in range(actions):
+                await client.act(http)
+
+    async def use_all():
+        await asyncio.gather(*(use(Client(n, 0, oracle, tally)) for n in range(clients)))
+
+    asyncio.run(use_all())
+    return tally
+
+
+def test_clients_get_right_answers_on_every_api(served):
+    tally = play(served, clients=4, actions=4)
+    for api in APIS:
+        assert any(api.path in name for name in tally)
+    assert tally["of those, equal to a cold run"]
+    assert tally["of those, as scripted"]
+
+
+def test_a_server_that_mixes_up_prompts_is_caught(served, monkeypatch):
+    submit = Service.submit
+
+    def submit_another(service, request, emit):
+        first, *rest = request.chat.messages
+        messages = (replace(first, content=first.content.swapcase()), *rest)
+        return submit(
+            service, replace(request, chat=replace(request.chat, messages=messages)), emit
+        )
+
+    monkeypatch.setattr(Service, "submit", submit_another)
+    with pytest.raises(SoakError, match="a wrong answer"):
+        play(served, clients=1, actions=8)
+
+
+def test_an_answer_fits_only_its_own_conversation(served):
+    (oracle, url), api, dice = served, APIS[0], random.Random(0)
+    chats = [[Message("user", "".join(dice.choices(ascii_lowercase, k=40)))] for _ in range(3)]
+    for chat in chats:
+        body = api.write(chat, SPELLING, 24) | {"think": False}
+        text = api.reply(httpx2.post(url + api.path, json=body, trust_env=False).text).text
+        fits = [asyncio.run(oracle.spells(oracle.prompt(each, False), text)) for each in chats]
+        assert fits == [each is chat for each in chats]
+
+
+def test_warm_up_and_a_spike_are_flat_but_a_leak_is_not():
+    assert growth([MB * size for size in (100, 150, 190, 200, 200, 200, 260, 200, 200)]) == 0
+    assert growth([MB * (200 + number) for number in range(36)]) > ALLOWED_GROWTH
+    assert growth([MB] * 8) is None
