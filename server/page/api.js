@@ -62,5 +62,5 @@ async function* readChunks(response) {
 
 function failure({ message, code }) {
   if (code !== "context_length_exceeded") return new Error(`The server says: ${message}`);
-  return new Error(`Shorten the message or start a new chat: ${message}.`);
+  return new Error(`The ${message}. Shorten the message or start a new chat.`);
 }

@@ -70,7 +70,7 @@ def test_a_message_past_the_context_stays_where_it_was_typed(visit, talker):
     user.ask("Hello")
     long = "word " * 200
     user.send(long)
-    expect(user.notice).to_contain_text("start a new chat: prompt is too long")
+    expect(user.notice).to_contain_text("Shorten the message or start a new chat")
     expect(user.message).to_have_value(long)
 
     user.button("Dismiss").click()
