@@ -72,7 +72,7 @@ class MirroredCache(SequenceCache):
 
     def clear(self) -> None:
         super().__init__(*self._recipe)
-        self._blank = partial[SequenceCache](MirroredCache, *self._recipe, self._orders)
+        self._blank = partial(MirroredCache, *self._recipe, self._orders)
         self._note("new")
 
     def grow(self, tokens: int) -> None:

@@ -26,6 +26,9 @@ log = logging.getLogger(__name__)
 _LONGEST_FAREWELL = 5.0
 """Seconds that rank 0 gives its last step. It may be waiting for a rank that is gone."""
 
+_LAST_WORDS = threading.Lock()
+"""Two threads may notice the same failure, and one tells of it."""
+
 
 def join() -> Link | None:
     """None if mlx.launch has started only this rank."""
@@ -100,5 +103,6 @@ def _watch(link: Link, timeout: float, on_failure: Callable[[], None]) -> None:
 
 def _abandon(reason: str) -> NoReturn:
     """An orderly exit would wait for MLX's threads, which wait for the missing rank."""
+    _LAST_WORDS.acquire()
     print(f"ds4-server: {reason}", file=sys.stderr, flush=True)
     os._exit(1)

@@ -54,6 +54,7 @@ class SequenceCache:
     """Has one owner at a time, on the MLX thread."""
 
     def __init__(self, make_layers: _MakeLayers, ops: Ops, make_head: _MakeLayers = list) -> None:
+        self._blank: Callable[[], SequenceCache]
         self._blank = partial(SequenceCache, make_layers, ops, make_head)
         self.layers = make_layers()
         self.head_layers = make_head()

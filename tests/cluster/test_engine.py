@@ -34,7 +34,7 @@ OTHERS = {
     "neither": ("gemma3_text", None, {"way": "auto"}),
     "odd heads": ("qwen3", ODD, {"way": "tensor"}),
 }
-CASES = WORKING | OTHERS
+CASES = WORKING | OTHERS | {"three": ("deepseek_v4", None, {"way": "pipeline", "briefly": True})}
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def run_cases(names, folder_of, scratch, size):
 
 @pytest.fixture(scope="module")
 def facts(folder_of, tmp_path_factory):
-    return run_cases(CASES, folder_of, tmp_path_factory.mktemp("ranks"), size=2)
+    return run_cases(WORKING | OTHERS, folder_of, tmp_path_factory.mktemp("ranks"), size=2)
 
 
 @pytest.mark.parametrize("name", WORKING)
@@ -76,10 +76,10 @@ def test_two_ranks_match_the_whole_model(facts, folder_of, name):
     assert own["budget"] <= 301 * MB, "rank 1 has only 300 MB"
 
 
-def test_three_stages_match_the_whole_model(folder_of, tmp_path):
-    name = "deepseek_v4 pipeline"
-    followers = run_cases([name], folder_of, tmp_path, size=3)(name)["followers"]
-    assert [follower["left"] for follower in followers] == [0, 0]
+def test_three_stages_match_the_whole_model(folder_of, tmp_path, drive):
+    own = run_cases(["three"], folder_of, tmp_path, size=3)("three")
+    assert own["ids"] == drive("deepseek_v4").run(text(40), 4).ids
+    assert [follower["left"] for follower in own["followers"]] == [0, 0]
 
 
 def test_a_rank_holds_only_its_slices(facts, folder_of, drive):

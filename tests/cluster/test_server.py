@@ -114,7 +114,7 @@ def test_a_dead_follower_fails_the_open_request_and_ends_the_launch(endless, tmp
 def test_a_frozen_follower_fails_the_open_request_and_ends_rank_0(endless, tmp_path):
     """As with JACCL, or a pulled cable: nothing reports the loss."""
     with (
-        by_hand(tmp_path, *endless, "--step-timeout", 3) as (leader, follower),
+        by_hand(tmp_path, *endless, "--step-timeout", 5) as (leader, follower),
         client_of(leader.url()) as client,
     ):
         stream = endless_reply(client)
@@ -146,6 +146,6 @@ def test_every_rank_tells_why_start_up_failed(endless, tmp_path):
 
 
 def test_parallel_needs_ranks(monkeypatch):
-    monkeypatch.setattr(serve, "show_log", lambda level: None)
+    monkeypatch.setattr(serve, "show_log", lambda *args, **kwargs: None)
     with pytest.raises(SystemExit, match="--parallel needs two or more ranks"):
         serve.main(["--parallel", "tensor"])
