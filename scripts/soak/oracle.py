@@ -43,6 +43,7 @@ class Oracle:
             build_model, folder, architecture, script=SCRIPT, config=_SIZES
         )
         self._tiny = building.result()
+        _shorten_words(folder / "tokenizer.json")
         self._model, _ = self._thread.submit(load_model, folder).result()
         environment = jinja2.Environment()
         environment.filters["tojson"] = lambda value: json.dumps(value, ensure_ascii=False)
@@ -88,3 +89,14 @@ class Oracle:
             logits[position + 1 :, letter] -= _PENALTY
         chosen = logits[range(len(letters)), letters]
         return bool((chosen >= logits[:, LETTERS].max(axis=1) - _ROUNDING).all())
+
+
+def _shorten_words(file: Path) -> None:
+    """Keeps the ids, but makes each byte a word.
+
+    The tokenizers library caches thousands of words. Here a whole message would be one, and that
+    cache would take long to fill and look like a leak.
+    """
+    tokenizer = json.loads(file.read_bytes())
+    tokenizer["pre_tokenizer"]["pretokenizers"][-1]["pattern"]["Regex"] += "|."
+    file.write_text(json.dumps(tokenizer))
