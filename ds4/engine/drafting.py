@@ -30,21 +30,22 @@ class Drafting:
         self._tree_budget = tree_budget
         self._most_rows = budget.draft_rows
         self._speculator = Speculator(drafters, CostGate(measure_curve(runner, self._most_rows)))
+        self._steps_to_skip = 0
 
     def is_worthwhile(self, running: list[Sequence]) -> bool:
         """Whether to wait for the tokens in flight, since a draft can only follow a known one."""
-        if not running or not all(map(_is_decoding, running)):
+        if not self._is_due(running):
             return False
-        return self._speculator.is_worthwhile(self._candidates(running), _load(running))
+        worthwhile = self._speculator.is_worthwhile(self._candidates(running), _load(running))
+        self._schedule_next_look(running, worthwhile)
+        return worthwhile
 
     def extend(self, works: list[Work]) -> list[Work]:
-        """A step with prefill in it has no compute to spare, and stays as it is."""
         sequences = [work.sequence for work in works]
-        if not sequences or not all(
-            _is_decoding(each) and not each.in_flight for each in sequences
-        ):
+        if any(sequence.in_flight for sequence in sequences) or not self._is_due(sequences):
             return works
         drafts = self._speculator.draft(self._candidates(sequences), _load(sequences))
+        self._schedule_next_look(sequences, any(drafts))
         return [
             replace(work, draft=draft) if draft else work
             for work, draft in zip(works, drafts, strict=True)
@@ -60,6 +61,17 @@ class Drafting:
         yield
         if telling:
             self._speculator.gate.record(load, rows, time.perf_counter() - started)
+
+    def _is_due(self, sequences: list[Sequence]) -> bool:
+        """A step with prefill in it has no compute to spare."""
+        if not sequences or not all(map(_is_decoding, sequences)):
+            return False
+        self._steps_to_skip = min(self._steps_to_skip, len(sequences) - 1) - 1
+        return self._steps_to_skip < 0
+
+    def _schedule_next_look(self, sequences: list[Sequence], found: bool) -> None:
+        # While nothing pays, a batch then spends no more on looking than one sequence does.
+        self._steps_to_skip = 0 if found else len(sequences) - 1
 
     def _candidates(self, sequences: list[Sequence]) -> list[Candidate]:
         candidates = []

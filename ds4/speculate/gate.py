@@ -1,8 +1,12 @@
-"""The cost gate: sizes drafts for the most tokens per second, down to none."""
+"""The cost gate: sizes drafts for the least wait per token, down to none.
+
+The wait is summed over the sequences. Counting total tokens instead would let one lucky sequence
+slow all the others down.
+"""
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 
@@ -50,19 +54,19 @@ class CostGate:
         if plain is None:
             return sizes
         ranked = sorted(
-            (-gain, depth, index)
+            (-saving, depth, index)
             for index, offer in enumerate(offers)
-            for depth, gain in enumerate(offer.gains)
+            for depth, saving in enumerate(_savings(offer.gains))
         )
-        best_rate, best_rows = load.sequences * _MARGIN, 0
-        tokens, drafting = float(load.sequences), 0.0
-        for rows, (loss, depth, index) in enumerate(ranked, 1):
-            tokens -= loss
+        best_wait, best_rows = load.sequences / _MARGIN, 0
+        steps, drafting = float(load.sequences), 0.0
+        for rows, (negated_saving, depth, index) in enumerate(ranked, 1):
+            steps += negated_saving
             drafting += offers[index].seconds[depth] / plain if offers[index].seconds else 0
             excess = self._excess.get(_size_class(load, rows), 0.0)
-            rate = tokens / (self._ratio(load, rows) * (1 + excess) + drafting)
-            if rate > best_rate:
-                best_rate, best_rows = rate, rows
+            wait = steps * (self._ratio(load, rows) * (1 + excess) + drafting)
+            if wait < best_wait:
+                best_wait, best_rows = wait, rows
         for _, _, index in ranked[:best_rows]:
             sizes[index] += 1
         return sizes
@@ -94,3 +98,11 @@ class CostGate:
 
 def _size_class(load: Load, rows: int) -> tuple[int, int]:
     return load.sequences.bit_length(), rows.bit_length()
+
+
+def _savings(gains: Sequence[float]) -> Iterator[float]:
+    """By how much each draft token lowers its sequence's steps per token."""
+    tokens = 1.0
+    for gain in gains:
+        yield 1 / tokens - 1 / (tokens + gain)
+        tokens += gain

@@ -68,7 +68,7 @@ def plain(request, tiny_model):
 def test_replies_equal_plain_decoding(plain, drafter, tmp_path):
     folder, expected = plain
     speculation = LOOKUPS.get(drafter) or Speculation(
-        types=("draft-model",), draft_model=blurred(folder, tmp_path / "draft", 0.2)
+        types=("draft-model",), draft_model=blurred(folder, tmp_path / "draft", 0.35)
     )
     with serve(folder, speculation) as service:
         alone = [ask_all(service, [request])[0] for request in REQUESTS]

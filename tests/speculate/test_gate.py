@@ -44,7 +44,13 @@ def test_a_full_batch_leaves_no_room_for_what_pays_alone():
 
 def test_rows_go_to_the_sequence_that_gains_most():
     gate = gate_with([(1, 1.0), (12, 1.1), (32, 9.0)])
-    assert gate.size([offer(0.3), offer(0.95)], EIGHT) == [0, 4]
+    assert gate.size([offer(0.3), offer(0.95), *[Offer(())] * 6], EIGHT)[:2] == [1, 3]
+
+
+def test_one_lucky_sequence_does_not_slow_the_rest_of_a_batch():
+    gate = gate_with([(1, 1.0), (32, 4.1)])
+    assert gate.size([offer(0.95), *[Offer(())] * 7], EIGHT) == [0] * 8
+    assert all(gate.size([offer(0.95)] * 8, EIGHT))
 
 
 def test_a_slow_drafter_is_not_run():
