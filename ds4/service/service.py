@@ -159,6 +159,7 @@ class Service:
             self._journal.record(turn)
         except Exception:
             log.exception("Could not follow up on a request")
+        turn.forget()
 
     def _predict_next_turn(self, turn: Turn) -> None:
         """Of several choices the client will keep one, and the first is the best guess."""

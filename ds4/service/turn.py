@@ -48,6 +48,12 @@ class Turn:
                 self._engine.release(ticket)
             self._follow_up_if_over()
 
+    def forget(self) -> None:
+        """The choices point back here, and the cycle would hold the prompt until a full GC."""
+        self.choices.clear()
+        self.tickets.clear()
+        del self._emit
+
     def _follow_up_if_over(self) -> None:
         if self._closed and self.tickets and len(self.endings) == len(self.tickets):
             self._follow_up(self)

@@ -1,6 +1,8 @@
+import gc
 import json
 import logging
 import stat
+import weakref
 
 import pytest
 
@@ -66,6 +68,20 @@ def test_a_budget_closes_the_block_and_an_answer_follows(serve, tiny_model, over
     answer = ask(serve(model), "Why?", thinking=Thinking(budget=9))
     assert answer.finished.usage.reasoning_tokens == 9
     assert (answer.message.content, answer.finished.reason) == (model.script.answer_text, "stop")
+
+
+def test_a_finished_request_is_freed_without_the_garbage_collector(serve, tiny_model):
+    service = serve(tiny_model())
+    request = chat_request("Why?")
+    chat = weakref.ref(request.chat)
+    gc.disable()
+    try:
+        ask_all(service, [request])
+        del request
+        service.wait_until_idle()
+        assert chat() is None
+    finally:
+        gc.enable()
 
 
 def test_nothink_flips_the_default(serve, tiny_model):
