@@ -5,6 +5,7 @@ import contextlib
 import signal
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import mlx.core as mx
@@ -12,6 +13,7 @@ import psutil
 
 from ds4.bench import machine
 from ds4.bench.launch import interrupt
+from ds4.cli.values import whole_number
 from ds4.errors import Ds4Error
 from ds4.model.folder import find_model
 from ds4.paths import cache_folder
@@ -42,6 +44,7 @@ def parse() -> argparse.Namespace:
     add("--llama-python", metavar="PATH", help="a Python with llama-cpp-python[server] and gguf")
     add("-t", "--threads", type=int, metavar="N", help="for ds4 and llama.cpp (default: the cores)")
     add("--work", type=Path, metavar="DIR", help="for models and logs (default: ds4's cache)")
+    add("--repeats", type=whole_number(1), metavar="N", help="of each measure (default: 5)")
     add("--smoke", action="store_true", help="a few tokens a part, to check that they run")
     options = parser.parse_args()
     if unknown := [part for part in options.parts if part not in PARTS]:
@@ -49,7 +52,7 @@ def parse() -> argparse.Namespace:
     return options
 
 
-def measure(stage: Stage, parts: list[str]) -> tuple[list[str], list[str], bool]:
+def measure(stage: Stage, parts: list[str], smoke: bool) -> tuple[list[str], list[str], bool]:
     """The table's rows, notes on the parts that gave none, and whether all went well."""
     rows, notes, passed = [], [], True
     for part in parts:
@@ -62,7 +65,7 @@ def measure(stage: Stage, parts: list[str]) -> tuple[list[str], list[str], bool]
             for result in PARTS[part](stage):
                 print(result.row())
                 rows.append(result.row())
-                passed &= not result.missed or stage.sizes is SMOKE
+                passed &= not result.missed or smoke
         except (Ds4Error, OSError) as error:
             notes.append(f"`{part}` failed: {error}")
             print(notes[-1])
@@ -83,16 +86,17 @@ def main() -> int:
         chosen = find_model(options.model, trust_remote_code=False).path if options.model else None
     except Ds4Error as error:
         sys.exit(str(error))
+    sizes = SMOKE if options.smoke else FULL if mx.metal.is_available() else FULL_ON_CPU
     stage = Stage(
         work=work,
-        sizes=SMOKE if options.smoke else FULL if mx.metal.is_available() else FULL_ON_CPU,
+        sizes=replace(sizes, repeats=options.repeats) if options.repeats else sizes,
         threads=options.threads or psutil.cpu_count(logical=False) or 1,
         chosen_model=chosen,
         llama_python=options.llama_python,
     )
     # Only the table goes to stdout.
     with contextlib.redirect_stdout(sys.stderr):
-        rows, notes, passed = measure(stage, options.parts or list(PARTS))
+        rows, notes, passed = measure(stage, options.parts or list(PARTS), options.smoke)
 
     if options.smoke:
         print("A smoke run: these figures mean nothing.\n")
