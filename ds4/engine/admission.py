@@ -90,8 +90,10 @@ class Admission:
 
     def extend(self, sequence: Sequence, running: list[Sequence]) -> bool:
         """Reserve a running sequence's next stretch. False if the others leave no room for it."""
+        held = sequence.reserved_tokens, sequence.reserved_bytes
         left = self._reserve(sequence, running)
         if left < 0 and len(running) > 1:
+            sequence.reserved_tokens, sequence.reserved_bytes = held
             return False
         self._store.shrink(left)
         return True

@@ -85,10 +85,11 @@ class StepLoop:
             for sequence in list(self._scheduler.running):
                 if sequence in planned or sequence.in_flight:
                     self._fail(sequence, error, keep=False)
+            self._distrust_store()
 
     def background(self) -> float | None:
         """Do one short piece of cache work. Returns the seconds until the next, if one is left."""
-        self._stepper.settle()
+        self._settle_leftover()
         if self.disk and self.disk.overdue:
             return self.disk.save(self.store) or 0
         if self._rebuild():
@@ -120,7 +121,7 @@ class StepLoop:
     def close(self) -> None:
         for sequence in (*self._scheduler.running, *self._scheduler.waiting):
             self._fail(sequence, EngineError("the engine is shutting down"))
-        self._stepper.settle()
+        self._settle_leftover()
         if self.disk:
             self.disk.close(self.store)
 
@@ -154,9 +155,27 @@ class StepLoop:
                 return
             self._guard(sequence, partial(sequence.start, resume))
 
+    def _settle_leftover(self) -> None:
+        """With overlap, the last reply to end leaves a step in flight."""
+        try:
+            self._stepper.settle()
+        except Exception:
+            log.exception("A step failed after its reply had ended")
+            self._distrust_store()
+
+    def _distrust_store(self) -> None:
+        # A reply that has just ended was stored with a step in flight. The likeliest cause is
+        # lack of memory, so more than that one is let go.
+        self.store.shrink(0)
+
     def _should_catch_up(self) -> bool:
-        drafting, running = self._drafting, self._scheduler.running
-        return bool(drafting and self._stepper.is_ahead and drafting.is_worthwhile(running))
+        if not self._stepper.is_ahead:
+            return False
+        running = self._scheduler.running
+        # Without its token in flight, a preempted sequence could resume only at an earlier mark.
+        if not all(sequence.is_reserved for sequence in running):
+            return True
+        return bool(self._drafting and self._drafting.is_worthwhile(running))
 
     def _run(self, works: list[Work]) -> None:
         if self._drafting is None:

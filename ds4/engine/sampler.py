@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
@@ -37,11 +38,16 @@ class Drawn:
 
     def read(self) -> list[Token]:
         """Waits for the device."""
-        tokens = [Token(token) for token in np.asarray(self.tokens).tolist()]
+        tokens = [Token(token) for token in _values(self.tokens)]
         for index, (ids, logprobs) in self.scores.items():
-            own, *top = zip(np.asarray(ids).tolist(), np.asarray(logprobs).tolist(), strict=True)
+            own, *top = zip(_values(ids), _values(logprobs), strict=True)
             tokens[index] = Token(*own, tuple(sorted(top, key=lambda pair: (-pair[1], pair[0]))))
         return tokens
+
+
+def _values(array: mx.array) -> list[Any]:
+    # Not through NumPy: the buffer protocol drops a device's error, and hands over garbage.
+    return cast(list[Any], array.tolist())
 
 
 def reads_history(sequence: Sequence) -> bool:

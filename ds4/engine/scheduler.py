@@ -72,8 +72,7 @@ class Scheduler:
                 self.waiting.insert(0, latest)
 
     def _has_memory(self, sequence: Sequence) -> bool:
-        reserved = sequence.computed + sequence.uncomputed <= sequence.reserved_tokens
-        return reserved or self._admission.extend(sequence, self.running)
+        return sequence.is_reserved or self._admission.extend(sequence, self.running)
 
     def _chunks(self, prefills: list[Sequence], seconds: float) -> list[Work]:
         if not prefills:

@@ -59,6 +59,11 @@ class Sequence:
         """How many more tokens may be sampled."""
         return self.request.max_tokens - self.generated - self.in_flight
 
+    @property
+    def is_reserved(self) -> bool:
+        """Whether its next step fits in the memory set aside for it."""
+        return len(self.tokens) + self.in_flight <= self.reserved_tokens
+
     def start(self, resume: Resume) -> None:
         """Called at each admission. The listener hears only of the first."""
         if self._admitted_at is None:

@@ -3,7 +3,9 @@ import threading
 import pytest
 
 from ds4.engine import stepper
+from ds4.engine.sampler import Drawn
 from ds4.errors import EngineError
+from ds4.model import device
 from ds4.model.runner import Runner
 from tests.support.driving import PATIENCE, text
 
@@ -60,6 +62,23 @@ def test_after_an_error_on_the_device_nothing_is_kept_and_the_next_is_served(
     reply = driver.run(text(9))
     assert reply.resume.cached == 0
     driver.assert_cold(reply)
+
+
+def test_an_error_in_the_step_left_in_flight_costs_only_the_checkpoints(drive, monkeypatch):
+    monkeypatch.setattr(device, "has_gpu", lambda: True)
+    driver = drive()
+    with monkeypatch.context() as patch:
+
+        def stop_and_break(reply):
+            if len(reply.tokens) == 3:
+                patch.setattr(Drawn, "read", lambda drawn: 1 / 0)
+                return True
+            return False
+
+        driver.run(text(9), 20, on_token=stop_and_break)
+        status = driver.idle_status()
+    assert (status.healthy, status.checkpoints) == (True, 0)
+    driver.assert_cold(driver.run(text(9)))
 
 
 def test_a_stuck_step_fails_its_requests_and_shows_in_the_status(drive, monkeypatch):

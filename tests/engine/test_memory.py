@@ -45,7 +45,8 @@ def test_replies_that_outgrow_memory_together_take_turns_and_stay_right(
 
     def measure(_):
         live = sum(sequence.checkpoint.cache.nbytes for sequence in scheduler.running)
-        used.append(live + driver.loop.store.nbytes)
+        reserved = sum(sequence.reserved_bytes for sequence in scheduler.running)
+        used.append(max(live, reserved) + driver.loop.store.nbytes)
         waited.append(len(scheduler.waiting))
 
     options = {"temperature": 1, "seed": 1}
@@ -58,6 +59,21 @@ def test_replies_that_outgrow_memory_together_take_turns_and_stay_right(
     for reply in replies:
         assert reply.ids == driver.run(reply.prompt, 40, **options).ids
         driver.assert_cold(reply)
+
+
+def test_a_preempted_reply_resumes_at_its_last_token(drive, architecture, overlap, monkeypatch):
+    monkeypatch.setattr(admission, "_REPLY_ALLOWANCE", 8)
+    extend, calls = admission.Admission.extend, []
+
+    def refuse_once(self, sequence, running):
+        calls.append(sequence)
+        return len(calls) != 2 and extend(self, sequence, running)
+
+    monkeypatch.setattr(admission.Admission, "extend", refuse_once)
+    driver = drive(architecture)
+    driver.assert_cold(driver.run(text(10), 30))
+    assert len(calls) >= 2
+    assert driver.idle_status().forwarded_tokens == 10 + 29
 
 
 def test_chunks_shrink_with_the_context_and_the_measured_rate():

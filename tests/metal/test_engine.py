@@ -99,9 +99,11 @@ def test_a_decoded_token_costs_one_submission_and_one_overlapped_wait(
         for name in ("item", "tolist", "__bool__", "__int__", "__float__"):
             record(mx.array, name)
         with driver.paused():
-            replies = [driver.submit(text(4, seed), 24, **SAMPLED) for seed in range(batch)]
+            options = {**SAMPLED, "logprobs": None}
+            replies = [driver.submit(text(4, seed), 24, **options) for seed in range(batch)]
         driver.wait(*replies)
 
     # A step is submitted before the one ahead of it is read: two submissions precede a read.
+    step = ["async_eval", "read", "tolist"]
     reads = [index for index, name in enumerate(calls) if name == "read"]
-    assert calls[reads[0] + 1 : reads[21] + 1] == ["async_eval"] + ["async_eval", "read"] * 21
+    assert calls[reads[0] + 2 : reads[21] + 2] == ["async_eval", *step * 21]
