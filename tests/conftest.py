@@ -1,5 +1,6 @@
 """Fixtures for every test. `tests/support/tiny.py` explains the tiny models."""
 
+import logging
 import os
 import shutil
 import tempfile
@@ -9,6 +10,8 @@ import pytest
 
 # Before numpy loads. Its threads spin while they wait, which takes minutes on a busy machine.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Recent Apple GPUs would multiply float32 with fewer bits than the tests' tolerances assume.
+os.environ.setdefault("MLX_ENABLE_TF32", "0")
 
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.support.engine_fixtures"]
@@ -30,6 +33,8 @@ def pytest_runtest_setup(item):
     # A hook, because an autouse fixture would run after the module's and the session's.
     _use_new_cache_folder(item.config)
     os.environ.pop("DS4_API_KEY", None)
+    # The commands set it, and tests call them in this process.
+    logging.getLogger("ds4").setLevel(logging.NOTSET)
 
 
 def _use_new_cache_folder(config):
@@ -40,6 +45,17 @@ def _use_new_cache_folder(config):
         shared.mkdir(parents=True, exist_ok=True)
         (folder / name).symlink_to(shared)
     os.environ["DS4_CACHE_DIR"] = str(folder)
+
+
+@pytest.fixture(autouse=True)
+def _restore_memory_limit():
+    """On Metal an engine gives MLX its budget for the whole process, and some tests' are tiny."""
+    import mlx.core as mx
+
+    limit = mx.set_memory_limit(1 << 40)
+    mx.set_memory_limit(limit)
+    yield
+    mx.set_memory_limit(limit)
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,14 @@
 """Each drafter through the whole service, against the same service with none."""
 
+import json
 import shutil
 from contextlib import closing
 
+import httpx2
 import mlx.core as mx
 import pytest
 
-from ds4.chat.conversation import Chat, Message, Thinking
+from ds4.chat.conversation import Chat, Message, Thinking, Tool, ToolChoice
 from ds4.engine.request import Sampling
 from ds4.errors import ModelError
 from ds4.service.requests import ChatRequest, Generation
@@ -17,6 +19,7 @@ from tests.support.asking import ask_all
 from tests.support.drafts import assert_partly_accepted, assert_same_reply
 from tests.support.driving import text
 from tests.support.script import Script
+from tests.support.serving import serving
 
 pytestmark = pytest.mark.usefixtures("eager")
 
@@ -34,7 +37,7 @@ REQUESTS = [
         Chat((Message("user", f"Question {seed}"),), thinking=Thinking(thinks, budget=11)),
         Generation(sampling=Sampling(temperature=heat, seed=seed), max_tokens=30, logprobs=0),
     )
-    for seed, (thinks, heat) in enumerate([(True, 0), (False, 0), (True, 0.45), (False, 0.45)])
+    for seed, (thinks, heat) in enumerate([(True, 0), (False, 0), (True, 0.7), (False, 0.7)])
 ]
 
 
@@ -83,6 +86,41 @@ def test_replies_equal_plain_decoding(plain, drafter, tmp_path):
     assert any(answer.finished.drafts.pooled_accepted for answer in batched) == (
         drafter == "ngram-mod"
     )
+
+
+def test_drafts_inside_a_schema_and_a_forced_tool_call(tiny_model):
+    folder = tiny_model(script=Script(call=("count", {"up": [1, 1, 2]}))).path
+    digits = {"type": "array", "items": {"enum": [1, 2]}, "minItems": 12, "maxItems": 12}
+    schema = {"type": "object", "properties": {"up": digits}, "required": ["up"]}
+    schema["additionalProperties"] = False
+    question = (Message("user", "Count."),)
+    tool = Tool("count", parameters=schema, strict=True)
+    requests = [
+        ChatRequest(chat, Generation(max_tokens=150, logprobs=0))
+        for chat in (Chat(question, schema=schema), Chat(question, (tool,), ToolChoice("required")))
+    ]
+    with serve(folder, Speculation(types=("none",))) as service:
+        expected = ask_all(service, requests)
+    with serve(folder, Speculation()) as service:
+        answers = [ask_all(service, [request])[0] for request in requests]
+    texts = [answers[0].message.content, answers[1].message.tool_calls[0].arguments]
+    for answer, reference, written in zip(answers, expected, texts, strict=True):
+        assert answer.ids == reference.ids
+        assert answer.logprobs == pytest.approx(reference.logprobs, abs=1e-3)
+        assert len(json.loads(written)["up"]) == 12
+        assert 0 < answer.finished.drafts.accepted < answer.finished.drafts.drafted
+
+
+def test_timings_report_the_drafts(tiny_model):
+    body = {"prompt": "Go", "max_tokens": 40}
+    speculation = Speculation(types=("ngram-mod",), ngram_mod=NgramMod(2, 1, 6))
+    with serve(tiny_model(script=SCRIPT).path, speculation) as service, serving(service) as url:
+        first, repeat = (
+            httpx2.post(f"{url}/v1/completions", json=body).json()["timings"] for _ in range(2)
+        )
+    assert first["draft_n"] == first["draft_n_accepted"] == 39 - first["decode_rounds"] > 20
+    assert first["mean_acceptance_length"] == pytest.approx(39 / first["decode_rounds"])
+    assert first["draft_n_pooled"] == 0 < repeat["draft_n_pooled_accepted"]
 
 
 def test_a_draft_model_shares_the_targets_noise(drive, architecture, tiny_model):
