@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -22,6 +23,8 @@ _SCRATCH = pytest.StashKey[str]()
 
 
 def pytest_configure(config):
+    # A script's background jobs ignore Ctrl-C, and would hand that down to the commands under test.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     scratch = tempfile.TemporaryDirectory(prefix="ds4-tests-", ignore_cleanup_errors=True)
     config.add_cleanup(scratch.cleanup)
     config.stash[_SCRATCH] = scratch.name

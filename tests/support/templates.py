@@ -15,12 +15,14 @@ Any other template needs its markers, and script chains from the last token of i
     tiny_model("gpt_oss", template=harmony, script=Script(chains=(("assistant", ...),)))
 """
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-SHARED_TEMPLATES = Path(__file__).resolve().parents[3] / "shared" / "templates"
+_BESIDE_THE_CLONE = Path(__file__).resolve().parents[3] / "shared" / "templates"
+SHARED_TEMPLATES = Path(os.environ.get("DS4_TEST_TEMPLATES") or _BESIDE_THE_CLONE)
 
 
 @dataclass(frozen=True)
@@ -51,5 +53,5 @@ NO_TEMPLATE = Template(None)
 def shared_template(name: str) -> str:
     """A vendor's template, such as "Qwen3.5-4B". Skips the test where they are absent."""
     if not SHARED_TEMPLATES.is_dir():
-        pytest.skip("the vendors' chat templates are not in ../shared/templates")
+        pytest.skip("DS4_TEST_TEMPLATES names no folder of the vendors' chat templates")
     return (SHARED_TEMPLATES / f"{name.removesuffix('.jinja')}.jinja").read_text(encoding="utf-8")
