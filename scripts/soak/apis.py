@@ -3,16 +3,19 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from ds4.chat.conversation import Message, ToolCall
 from scripts.soak.oracle import TOOL
 
 Json = dict[str, Any]
+Prompt = TypeVar("Prompt")
 
 
 @dataclass
 class Reply:
+    stored_as: str = ""
+    """The id by which a later request can continue it."""
     reasoning: str = ""
     text: str = ""
     call_id: str = ""
@@ -28,10 +31,10 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Api:
+class Api(Generic[Prompt]):
     path: str
-    write: Callable[[Sequence[Message], Json, int], Json]
-    """From the messages, the sampling fields and the token limit."""
+    write: Callable[[Prompt, Json, int], Json]
+    """From the messages or text, the sampling fields and the token limit."""
     read: Callable[[Reply, Json], None]
     """Adds a whole body, or one frame of a stream."""
 
@@ -164,10 +167,12 @@ def _read_responses(reply: Reply, frame: Json) -> None:
         case "response.output_item.added":
             _read_item(reply, frame["item"])
         case "response.completed" | "response.incomplete":
+            reply.stored_as = frame["response"]["id"]
             reply.prompt_tokens = frame["response"]["usage"]["input_tokens"]
         case None:
             for item in frame["output"]:
                 _read_item(reply, item)
+            reply.stored_as = frame["id"]
             reply.prompt_tokens = frame["usage"]["input_tokens"]
 
 
@@ -182,9 +187,33 @@ def _read_item(reply: Reply, item: Json) -> None:
     reply.arguments += item.get("arguments", "")
 
 
-APIS = (
+def _write_completion(prompt: str, sampling: Json, limit: int) -> Json:
+    usage = {"include_usage": True}
+    return sampling | {"prompt": prompt, "max_tokens": limit, "stream_options": usage}
+
+
+def _read_completion(reply: Reply, frame: Json) -> None:
+    reply.text += "".join(choice["text"] for choice in frame["choices"])
+    if frame.get("usage"):
+        reply.prompt_tokens = frame["usage"]["prompt_tokens"]
+
+
+def _write_generate(prompt: str, sampling: Json, limit: int) -> Json:
+    return {"prompt": prompt, "raw": True, "options": sampling | {"num_predict": limit}}
+
+
+def _read_generate(reply: Reply, frame: Json) -> None:
+    reply.text += frame["response"]
+    reply.prompt_tokens = frame.get("prompt_eval_count")
+
+
+CHAT_APIS = (
     Api("/v1/chat/completions", _write_chat, _read_chat),
     Api("/v1/responses", _write_responses, _read_responses),
     Api("/v1/messages", _write_anthropic, _read_anthropic),
     Api("/api/chat", _write_ollama, _read_ollama),
+)
+TEXT_APIS = (
+    Api("/v1/completions", _write_completion, _read_completion),
+    Api("/api/generate", _write_generate, _read_generate),
 )

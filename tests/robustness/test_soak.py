@@ -11,10 +11,11 @@ import pytest
 
 from ds4.chat.conversation import Message
 from ds4.model.fit import MB
+from ds4.server.responses.store import ResponseStore
 from ds4.service.service import Service
 from ds4.service.startup import start
 from ds4.settings import Settings
-from scripts.soak.apis import APIS
+from scripts.soak.apis import CHAT_APIS, TEXT_APIS
 from scripts.soak.client import Client
 from scripts.soak.memory import ALLOWED_GROWTH, growth
 from scripts.soak.oracle import SPELLING, Oracle
@@ -33,14 +34,14 @@ def served(tmp_path_factory):
     oracle.close()
 
 
-def play(served, clients, actions):
+def play(served, clients, actions, action=Client.act):
     oracle, url = served
     tally = Counter()
 
     async def use(client):
         async with httpx2.AsyncClient(base_url=url, timeout=120, trust_env=False) as http:
             for _ in range(actions):
-                await client.act(http)
+                await action(client, http)
 
     async def use_all():
         await asyncio.gather(*(use(Client(n, 0, oracle, tally)) for n in range(clients)))
@@ -51,8 +52,9 @@ def play(served, clients, actions):
 
 def test_clients_get_right_answers_on_every_api(served):
     tally = play(served, clients=4, actions=4)
-    for api in APIS:
-        assert any(api.path in name for name in tally)
+    tally += play(served, clients=4, actions=2, action=Client.complete_text)
+    for api in CHAT_APIS + TEXT_APIS:
+        assert any(f"on {api.path}," in name for name in tally)
     assert tally["of those, equal to a cold run"]
     assert tally["of those, as scripted"]
 
@@ -69,11 +71,24 @@ def test_a_server_that_mixes_up_prompts_is_caught(served, monkeypatch):
 
     monkeypatch.setattr(Service, "submit", submit_another)
     with pytest.raises(SoakError, match="a wrong answer"):
-        play(served, clients=1, actions=8)
+        play(served, clients=1, actions=8, action=Client.take_turn)
+
+
+def test_stored_responses_are_continued(served):
+    tally = play(served, clients=2, actions=6, action=Client.take_turn)
+    assert tally["turns sent with previous_response_id"]
+    assert not tally["stored responses lost to the restart or to eviction"]
+
+
+def test_a_store_that_drops_part_of_a_conversation_is_caught(served, monkeypatch):
+    put = ResponseStore.put
+    monkeypatch.setattr(ResponseStore, "put", lambda store, id, items: put(store, id, items[1:]))
+    with pytest.raises(SoakError, match="a wrong answer"):
+        play(served, clients=2, actions=6, action=Client.take_turn)
 
 
 def test_an_answer_fits_only_its_own_conversation(served):
-    (oracle, url), api, dice = served, APIS[0], random.Random(0)
+    (oracle, url), api, dice = served, CHAT_APIS[0], random.Random(0)
     chats = [[Message("user", "".join(dice.choices(ascii_lowercase, k=40)))] for _ in range(3)]
     for chat in chats:
         body = api.write(chat, SPELLING, 24) | {"think": False}
