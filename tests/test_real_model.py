@@ -4,9 +4,11 @@ from contextlib import closing
 
 import mlx.core as mx
 import mlx_lm
+import pytest
 from mlx_lm.generate import generate_step
 
 from ds4.engine.request import Sampling
+from ds4.model.runner import Packing
 from ds4.service.startup import start
 from ds4.settings import Settings
 from tests.support.asking import ask, ask_all, chat_request
@@ -25,6 +27,15 @@ def test_greedy_output_without_kernels_equals_mlx_lms(smollm2):
         answer = ask(service, question, sampling=GREEDY, max_tokens=24, ignore_eos=True)
     assert answer.started.prompt_tokens == len(prompt)
     assert answer.ids == expected
+
+
+@pytest.mark.parametrize("kv_bits", [None, 8, 4])
+@pytest.mark.parametrize("weights", ["smollm2", "smollm2_4bit"])
+def test_rounding_does_not_turn_batching_off(request, caplog, weights, kv_bits):
+    settings = Settings(model=str(request.getfixturevalue(weights)), kv_bits=kv_bits)
+    with caplog.at_level("INFO", "ds4"):
+        start(settings).close()
+    assert f"Batches: {Packing.ROUTED.value}" in caplog.messages
 
 
 def test_it_answers_and_stops_alone_and_in_a_batch(smollm2_4bit):

@@ -91,7 +91,7 @@ def quantize_caches(model: Any, bits: int, name: str) -> None:
     if not any(map(_grows, stock())):
         log.warning("--kv-bits changes nothing for %s, which caches no row for each token", name)
         return
-    model.make_cache = lambda: [_quantized(cache, bits) for cache in stock()]
+    model.make_cache = lambda: [_quantized(cache, KVCache, bits) for cache in stock()]
     try:
         # Building the graph shows every misfit, so nothing is evaluated.
         model(mx.array([[0, 0]]), cache=make_prompt_cache(model))
@@ -100,11 +100,16 @@ def quantize_caches(model: Any, bits: int, name: str) -> None:
         raise ModelError(f"--kv-bits cannot be used with {name}: {cause}; leave it out") from error
 
 
+def finely_quantized(empty: Sequence[Any]) -> list[Any]:
+    """These caches, with 8 bits in those that are quantized at all."""
+    return [_quantized(cache, QuantizedCache, 8) for cache in empty]
+
+
 def _grows(cache: Any) -> bool:
     return any(map(_grows, cache.caches)) if type(cache) is CacheList else type(cache) is KVCache
 
 
-def _quantized(cache: Any, bits: int) -> Any:
+def _quantized(cache: Any, kind: type, bits: int) -> Any:
     if type(cache) is CacheList:
-        return CacheList(*(_quantized(part, bits) for part in cache.caches))
-    return QuantizedCache(bits) if type(cache) is KVCache else cache
+        return CacheList(*(_quantized(part, kind, bits) for part in cache.caches))
+    return QuantizedCache(bits) if type(cache) is kind else cache

@@ -16,6 +16,7 @@ from ds4.model.cache import Mark, SequenceCache
 from ds4.model.heads.head import Head
 from ds4.model.hooks import Hooks, Taps
 from ds4.model.layer_state import Window
+from ds4.model.quantized import finely_quantized
 from ds4.model.span import Span, Step
 from ds4.model.views import Batch
 
@@ -26,7 +27,7 @@ _LONGEST_PACKED = 64
 
 _PROBE = ((11, 23, 37, 41), (53, 7, 19))
 _PROBE_TOLERANCE = 0.1
-"""Of the logits' spread. Rounding in 16 bits stays far below it, and missing context far above."""
+"""Of the logits' spread. On SmolLM2, rounding in 16 bits gives 0.03, and missing context 0.8."""
 
 
 class Packing(Enum):
@@ -45,18 +46,20 @@ class Runner:
         """Whether one pass can give every layer's state inside a span."""
         self.packing = Packing.NONE
 
-        caches = [self.new_cache() for _ in _PROBE]
         expected = mx.concatenate(
             [
-                self.model(mx.array([tokens]), cache=cache.layers)[0, -2:]
-                for tokens, cache in zip(_PROBE, caches, strict=True)
+                self.model(mx.array([tokens]), cache=self._probe_cache().layers)[0, -2:]
+                for tokens in _PROBE
             ]
         )
         mx.eval(expected)
         self.vocabulary = expected.shape[-1]
-        self.footprint = caches[0].footprint()
-        self._quantized = any(part.quantized for part in caches[0].growing)
-        del caches  # Or they and the next probe's would set the process's peak memory.
+        cache = self.new_cache()
+        # The graph has every size, so it is not evaluated.
+        self.model(mx.array([_PROBE[0]]), cache=cache.layers)
+        self.footprint = cache.footprint()
+        self._quantized = any(part.quantized for part in cache.growing)
+        del cache  # Or it and the next probe's would set the process's peak memory.
         for self.packing in (Packing.ROUTED, Packing.SPLIT, Packing.NONE):
             if self.packing is Packing.NONE or self._reproduces(expected):
                 break
@@ -177,9 +180,13 @@ class Runner:
             span.stops and span.stops[0] < len(span) and span.cache.stateful and self._captures
         )
 
+    def _probe_cache(self) -> SequenceCache:
+        """Rounding flips the codes of a 4-bit cache, which would look like a fault."""
+        return SequenceCache(lambda: finely_quantized(make_prompt_cache(self.model)), self.ops)
+
     def _reproduces(self, expected: mx.array) -> bool:
         """A model that mixes tokens where we do not look would be silently wrong when packed."""
-        caches = [self.new_cache() for _ in _PROBE]
+        caches = [self._probe_cache() for _ in _PROBE]
         pairs = list(zip(caches, _PROBE, strict=True))
         try:
             passes = [
@@ -208,7 +215,10 @@ class Runner:
 
 def _errors(actual: mx.array, expected: mx.array) -> mx.array:
     expected = expected.astype(mx.float32)
-    return mx.abs(actual - expected).mean(axis=-1) / expected.std(axis=-1)
+    difference = actual - expected
+    # In a trained model, rounding mostly shifts all logits alike, which changes no probability.
+    difference -= difference.mean(axis=-1, keepdims=True)
+    return mx.abs(difference).mean(axis=-1) / expected.std(axis=-1)
 
 
 def _tokens(spans: Sequence[Span]) -> mx.array:

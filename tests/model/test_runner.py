@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from ds4.kernels.ops import Ops
+from ds4.model.quantized import quantize_caches
 from ds4.model.runner import Packing, Runner
 from ds4.model.span import Span
 from tests.support.architectures import ARCHITECTURES, CACHE_KINDS
@@ -109,8 +110,7 @@ def test_real_architectures_are_packed(tiny_model, architecture, packing):
     assert Runner(module, Ops()).packing is packing
 
 
-def test_a_model_that_mixes_tokens_outside_its_mixer_is_not_packed(tiny_model):
-    module, _ = load_model(tiny_model(script=None).path)
+def smear(module):
     stock = type(module.model.embed_tokens)
 
     class Smearing(stock):
@@ -119,11 +119,36 @@ def test_a_model_that_mixes_tokens_outside_its_mixer_is_not_packed(tiny_model):
             return rows + mx.cumsum(rows, axis=1, inclusive=False)
 
     module.model.embed_tokens.__class__ = Smearing
+
+
+def test_a_model_that_mixes_tokens_outside_its_mixer_is_not_packed(tiny_model):
+    module, _ = load_model(tiny_model(script=None).path)
+    smear(module)
     runner = Runner(module, Ops())
     assert runner.packing is Packing.NONE
     step = runner.forward([Span(runner.new_cache(), text[:9]) for text in TEXTS])
     for row, text in zip(step.logits, TEXTS, strict=True):
         assert mx.allclose(row, module(mx.array([text[:9]]))[0, -1], atol=1e-4)
+
+
+def test_a_quantized_cache_does_not_hide_such_mixing(tiny_model):
+    module, _ = load_model(tiny_model(script=None, config={"head_dim": 64}).path)
+    quantize_caches(module, 4, "tiny")
+    assert Runner(module, Ops()).packing is Packing.ROUTED
+    smear(module)
+    assert Runner(module, Ops()).packing is Packing.NONE
+
+
+def test_a_shift_of_all_logits_is_no_reason_not_to_pack(tiny_model, monkeypatch):
+    module, _ = load_model(tiny_model(script=None).path)
+    stock = type(module).__call__
+
+    def shifted_when_packed(self, tokens, cache):
+        logits = stock(self, tokens, cache=cache)
+        return logits + logits.std() * (len(tokens) > 1)
+
+    monkeypatch.setattr(type(module), "__call__", shifted_when_packed)
+    assert Runner(module, Ops()).packing is Packing.ROUTED
 
 
 @pytest.mark.parametrize("architecture", CACHE_KINDS.values())
