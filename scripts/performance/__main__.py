@@ -44,7 +44,7 @@ def parse() -> argparse.Namespace:
     add("--llama-python", metavar="PATH", help="a Python with llama-cpp-python[server] and gguf")
     add("-t", "--threads", type=int, metavar="N", help="for ds4 and llama.cpp (default: the cores)")
     add("--work", type=Path, metavar="DIR", help="for models and logs (default: ds4's cache)")
-    add("--repeats", type=whole_number(1), metavar="N", help="of each measure (default: 5)")
+    add("--repeats", type=whole_number(1), metavar="N", help="of each rate (default: 5)")
     add("--smoke", action="store_true", help="a few tokens a part, to check that they run")
     options = parser.parse_args()
     if unknown := [part for part in options.parts if part not in PARTS]:
@@ -105,7 +105,7 @@ def main() -> int:
     print(HEADER, *rows, sep="\n")
     print(
         f"\nMedians of {stage.sizes.repeats} interleaved repeats through HTTP, or of"
-        f" {stage.sizes.slow_repeats} where stock MLX runs. Range is the lowest and highest ratio"
+        f" {stage.sizes.turn_repeats} for turn two. Range is the lowest and highest ratio"
         " of a single repeat. A time's ratio says how many times sooner ds4 was.",
         *notes,
         sep="\n\n",

@@ -20,8 +20,8 @@ _DEADLINE_SECONDS = 600
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
     repeats: int = 5
-    slow_repeats: int = 3
-    """Where stock MLX does the work."""
+    turn_repeats: int = 3
+    """Of `next-turn`, whose repeats are slow and whose lead is far beyond the noise."""
     prompt: int = 256
     reply: int = 128
     short_prompt: int = 16
@@ -38,7 +38,7 @@ FULL = Sizes()
 FULL_ON_CPU = Sizes(stock_prompt=24, stock_reply=12, memory_prompt=128)
 SMOKE = Sizes(
     repeats=1,
-    slow_repeats=1,
+    turn_repeats=1,
     prompt=12,
     reply=12,
     short_prompt=10,

@@ -46,7 +46,7 @@ def mlx_lm(stage: Stage) -> Iterator[Result]:
     sizes, model = stage.sizes, stage.model
     with stage.ds4(model) as on, stage.ds4(model, "off") as off, stage.mlx_lm(model) as theirs:
         tuned, stock, peer = _race(
-            [on, off, theirs], sizes.slow_repeats, sizes.stock_prompt, sizes.stock_reply
+            [on, off, theirs], sizes.repeats, sizes.stock_prompt, sizes.stock_reply
         )
     yield from _rates("against mlx_lm.server", sizes.stock_prompt, tuned, peer)
     label = "`--kernels off` against mlx_lm.server"

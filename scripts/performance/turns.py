@@ -34,7 +34,7 @@ def next_turn(stage: Stage) -> Iterator[Result]:
     with stage.ds4(model, "off") as ours, stage.mlx_lm(model) as theirs:
         for context in sizes.contexts:
             trials = (partial(_second_turn, peer, context, sizes) for peer in (ours, theirs))
-            sooner, later = interleaved(sizes.slow_repeats, *trials)
+            sooner, later = interleaved(sizes.turn_repeats, *trials)
             label = (
                 f"Turn two's first token after a {sizes.answer}-token answer, `--kernels off`"
                 f" against mlx_lm.server, generated model, context {context:,}"
