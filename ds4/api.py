@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, cast
 
 from ds4.chat.conversation import Chat, Message, Role, Thinking
-from ds4.chat.deltas import Reasoning, Text
+from ds4.chat.output.deltas import Reasoning, Text
 from ds4.engine.request import Sampling
 from ds4.errors import RequestError
 from ds4.service.events import Finished, Output

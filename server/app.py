@@ -11,12 +11,13 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from ds4.errors import Ds4Error
-from ds4.server.access import Access
 from ds4.server.anthropic.routes import count_tokens, messages
-from ds4.server.errors import Problem
 from ds4.server.gateway import Gateway
-from ds4.server.guard import guard
 from ds4.server.health import health
+from ds4.server.http.access import Access
+from ds4.server.http.errors import Problem
+from ds4.server.http.guard import guard
+from ds4.server.http.wire import json_response
 from ds4.server.ollama import models as ollama_models
 from ds4.server.ollama import routes as ollama
 from ds4.server.ollama.call_ids import CallIds
@@ -26,7 +27,6 @@ from ds4.server.openai.models import get_model, list_models
 from ds4.server.page.routes import page_file
 from ds4.server.responses.routes import responses
 from ds4.server.responses.store import ResponseStore
-from ds4.server.wire import json_response
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 

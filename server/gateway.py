@@ -9,13 +9,13 @@ from functools import partial
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ds4.server.delivery import Connection, Streamed, Whole
-from ds4.server.errors import BusyError, ShutdownError
-from ds4.server.feed import Feed
-from ds4.server.limits import MAX_BACKLOG, MAX_OPEN_REPLIES, MAX_STALL_SECONDS
+from ds4.server.common.reply import Reply
+from ds4.server.http.delivery import Connection, Streamed, Whole
+from ds4.server.http.errors import BusyError, ShutdownError
+from ds4.server.http.event_queue import EventQueue
+from ds4.server.http.limits import MAX_BACKLOG, MAX_OPEN_REPLIES, MAX_STALL_SECONDS
+from ds4.server.http.wire import Frame
 from ds4.server.metrics import Metrics
-from ds4.server.reply import Reply
-from ds4.server.wire import Frame
 from ds4.service.events import Failed, Finished
 from ds4.service.requests import ChatRequest, CompletionRequest
 from ds4.service.service import Service
@@ -30,7 +30,7 @@ class Gateway:
         self.service = service
         self.keep_alive = keep_alive
         self.metrics = Metrics(service)
-        self._open: dict[Feed, int] = {}
+        self._open: dict[EventQueue, int] = {}
         """Each open response, with its number of replies."""
 
     def respond(
@@ -40,7 +40,7 @@ class Gateway:
         return _Exchange(self, reply, requests, stream)
 
     @contextmanager
-    def place(self, feed: Feed, replies: int) -> Iterator[None]:
+    def place(self, feed: EventQueue, replies: int) -> Iterator[None]:
         """A place in the queue, for as long as the block runs."""
         if sum(self._open.values()) + replies > MAX_OPEN_REPLIES:
             raise BusyError(f"the queue of {MAX_OPEN_REPLIES} replies is full; try again shortly")
@@ -68,7 +68,7 @@ class _Exchange(Response):
         self._reply = reply
         self._requests = requests
         self._delivery = Streamed if stream else Whole
-        self._feed = Feed(eager=stream)
+        self._feed = EventQueue(eager=stream)
         self._unfinished = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

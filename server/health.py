@@ -3,9 +3,9 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ds4.server.access import Access
 from ds4.server.gateway import Gateway
-from ds4.server.wire import json_response
+from ds4.server.http.access import Access
+from ds4.server.http.wire import json_response
 
 
 async def health(gateway: Gateway, access: Access, request: Request) -> Response:

@@ -8,10 +8,10 @@ import socket
 import uvicorn
 
 from ds4.errors import Ds4Error
-from ds4.server.access import Access, is_loopback
 from ds4.server.app import create_app
 from ds4.server.gateway import Gateway
-from ds4.server.protocol import BoundedProtocol
+from ds4.server.http.access import Access, is_loopback
+from ds4.server.http.protocol import BoundedProtocol
 from ds4.service.service import Service
 
 logger = logging.getLogger(__name__)

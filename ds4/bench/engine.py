@@ -12,13 +12,13 @@ from ds4.chat.format import ChatFormat
 from ds4.kernels.selection import select_ops
 from ds4.model import device
 from ds4.model.fit import memory_budget
-from ds4.model.folder import find_model
+from ds4.model.forward.runner import Runner
+from ds4.model.install_kernels import tune
 from ds4.model.loading import load_model
-from ds4.model.quantized import quantize_caches
-from ds4.model.rehearsal import rehearse
-from ds4.model.runner import Runner
-from ds4.model.tokenizer import load_tokenizer
-from ds4.model.tuning import tune
+from ds4.model.source.folder import find_model
+from ds4.model.source.tokenizer import load_tokenizer
+from ds4.model.state.quantized import quantize_caches
+from ds4.model.warmup import rehearse
 from ds4.prompt_file import read_prompt
 from ds4.settings import Settings
 

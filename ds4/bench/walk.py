@@ -7,9 +7,9 @@ from typing import cast
 import mlx.core as mx
 
 from ds4.bench.sweep import Frontier
-from ds4.model.cache import SequenceCache
-from ds4.model.runner import Runner
-from ds4.model.span import Span
+from ds4.model.forward.runner import Runner
+from ds4.model.forward.span import Span
+from ds4.model.state.cache import SequenceCache
 
 _WARM_UP_TOKENS = 8
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ds4.chat.habits import Habits, learn_habits
-from ds4.chat.markers import control_spellings, turn_ends
-from ds4.chat.shield import Shield
-from ds4.chat.stops import StopIds, find_stop_ids
-from ds4.chat.template import CHATML_END, Template
-from ds4.chat.thinking import Thinker, find_thinker
+from ds4.chat.output.markers import control_spellings, turn_ends
+from ds4.chat.output.stops import StopIds, find_stop_ids
+from ds4.chat.output.thinking import Thinker, find_thinker
+from ds4.chat.prompt.capabilities import TemplateCapabilities, learn_habits
+from ds4.chat.prompt.escaping import Shield
+from ds4.chat.prompt.template import CHATML_END, Template
 from ds4.chat.tokenizer import Tokenizer
 
 
@@ -16,7 +16,7 @@ from ds4.chat.tokenizer import Tokenizer
 class Dialect:
     template: Template
     thinker: Thinker
-    habits: Habits
+    habits: TemplateCapabilities
     shield: Shield
     stop_ids: StopIds
     end_text: str

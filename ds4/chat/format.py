@@ -7,13 +7,13 @@ from pathlib import Path
 
 from ds4.chat.conversation import Chat, Message
 from ds4.chat.dialect import learn_dialect
-from ds4.chat.draft import Draft, Opening
-from ds4.chat.foresight import find_marks, locate_message, predict_prefix, with_reply
-from ds4.chat.length import refuse_if_far_too_long
-from ds4.chat.parser import ReplyParser
-from ds4.chat.prompt import Prompt, ReplyPlan
-from ds4.chat.replay import CallMemory
-from ds4.chat.rules import RuleMaker
+from ds4.chat.grammar.rules import RuleMaker
+from ds4.chat.output.parser import ReplyParser
+from ds4.chat.prompt.length import refuse_if_far_too_long
+from ds4.chat.prompt.plan import Prompt, ReplyPlan
+from ds4.chat.prompt.prediction import find_marks, locate_message, predict_prefix, with_reply
+from ds4.chat.prompt.rendering import Draft, Opening
+from ds4.chat.prompt.replay import CallMemory
 from ds4.chat.tokenizer import Tokenizer, whole_characters
 from ds4.errors import RequestError
 

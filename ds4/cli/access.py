@@ -6,7 +6,7 @@ import re
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ds4.server.access import Access
+    from ds4.server.http.access import Access
 
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://(\[[0-9a-f:.]+\]|[a-z0-9_.-]+)(:[0-9]+)?|null|\*")
 
@@ -30,7 +30,7 @@ def add_access(parser: argparse.ArgumentParser) -> None:
 
 
 def read_access(arguments: argparse.Namespace) -> "Access":
-    from ds4.server.access import Access  # Late, so that --help answers at once.
+    from ds4.server.http.access import Access  # Late, so that --help answers at once.
 
     return Access(arguments.api_key, frozenset(arguments.cors))
 

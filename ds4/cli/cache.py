@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
-from ds4.checkpoints.disk import files
-from ds4.checkpoints.disk.tree import Tree
+from ds4.cache.disk import files
+from ds4.cache.disk.tree import Tree
 from ds4.cli.options import add_disk_folder
 from ds4.errors import Ds4Error
 

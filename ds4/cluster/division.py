@@ -10,9 +10,9 @@ from mlx_lm.utils import get_total_parameters
 
 from ds4.errors import ModelError
 from ds4.model.fit import check_fit
-from ds4.model.folder import ModelFolder
-from ds4.model.hooks import intercept
+from ds4.model.forward.hooks import intercept
 from ds4.model.loading import LoadedModel, load_model, weight_bytes
+from ds4.model.source.folder import ModelFolder
 from ds4.settings import Parallel
 
 _COUNT_THEIR_CACHES = ("deepseek_v4", "deepseek_v41")

@@ -12,8 +12,8 @@ from ds4.cluster.share import RankRunner, find_together, gather_rooms, load_toge
 from ds4.engine.budget import Budget
 from ds4.errors import EngineError
 from ds4.model import device
-from ds4.model.cache import Mark, SequenceCache
-from ds4.model.span import Span
+from ds4.model.forward.span import Span
+from ds4.model.state.cache import Mark, SequenceCache
 from ds4.settings import Parallel, Settings
 
 log = logging.getLogger(__name__)

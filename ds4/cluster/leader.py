@@ -11,13 +11,13 @@ from ds4.cluster.link import BrokenClusterError, Link
 from ds4.cluster.memory import tightest
 from ds4.cluster.mirror import MirroredRunner, Orders
 from ds4.cluster.share import find_together, gather_rooms, load_together
-from ds4.engine.host import Host, Hosted, Letter
+from ds4.engine.host import Host, Hosted, Message
 from ds4.errors import ModelError
 from ds4.kernels.verdict import Verdict
-from ds4.model.config import head_kind
-from ds4.model.folder import ModelFolder, find_model
-from ds4.model.rehearsal import rehearse
-from ds4.model.runner import Runner
+from ds4.model.forward.runner import Runner
+from ds4.model.source.config import head_kind
+from ds4.model.source.folder import ModelFolder, find_model
+from ds4.model.warmup import rehearse
 from ds4.settings import Parallel, Settings
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class Leader(Host):
 
         return runner.ops.calibrate(rehearse_everywhere)
 
-    def wait(self, mail: SimpleQueue[Letter], seconds: float | None) -> Letter:
+    def wait(self, mail: SimpleQueue[Message], seconds: float | None) -> Message:
         """A rank that waits in a collective spins, so the followers are told how long to sleep."""
         deadline = time.monotonic() + (math.inf if seconds is None else seconds)
         rest = SHORTEST_REST

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ds4.model.cache import Footprint
+from ds4.model.state.cache import Footprint
 
 _LENGTHS = (1, 1 << 10, 1 << 14, 1 << 20)
 _MARKS = (0, 12)

@@ -18,8 +18,8 @@ from mlx_lm.models.cache import RotatingKVCache, make_prompt_cache
 from ds4.cluster.link import Link
 from ds4.cluster.share import RankRunner
 from ds4.kernels.ops import Ops
-from ds4.model.cache import Mark, SequenceCache
-from ds4.model.span import Span, Step
+from ds4.model.forward.span import Span, Step
+from ds4.model.state.cache import Mark, SequenceCache
 
 
 class Orders:

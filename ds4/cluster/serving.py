@@ -16,7 +16,7 @@ from ds4.cluster.follower import Follower
 from ds4.cluster.leader import Leader, for_cluster
 from ds4.cluster.link import Link
 from ds4.errors import Ds4Error
-from ds4.server.access import Access
+from ds4.server.http.access import Access
 from ds4.server.run import listen, serve
 from ds4.service.startup import start
 from ds4.settings import Parallel, Settings

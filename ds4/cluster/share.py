@@ -18,15 +18,15 @@ from ds4.cluster.memory import Room
 from ds4.errors import ModelError
 from ds4.kernels.ops import Ops
 from ds4.kernels.selection import select_ops
-from ds4.model.cache import Footprint
 from ds4.model.fit import MB, memory_budget
-from ds4.model.folder import ModelFolder, find_model
-from ds4.model.hooks import intercept
+from ds4.model.forward.hooks import intercept
+from ds4.model.forward.runner import Runner
+from ds4.model.forward.span import Span, Step
+from ds4.model.install_kernels import tune
 from ds4.model.loading import LoadedModel
-from ds4.model.quantized import quantize_caches
-from ds4.model.runner import Runner
-from ds4.model.span import Span, Step
-from ds4.model.tuning import tune
+from ds4.model.source.folder import ModelFolder, find_model
+from ds4.model.state.cache import Footprint
+from ds4.model.state.quantized import quantize_caches
 from ds4.settings import Parallel, Settings
 
 log = logging.getLogger(__name__)

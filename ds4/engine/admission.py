@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
-from ds4.checkpoints.checkpoint import Checkpoint, Match
-from ds4.checkpoints.disk.tier import DiskTier
-from ds4.checkpoints.store import CheckpointStore
+from ds4.cache.checkpoint import Checkpoint, Match
+from ds4.cache.disk.tier import DiskTier
+from ds4.cache.store import CheckpointStore
 from ds4.engine.budget import Budget
 from ds4.engine.marks import plan_marks
 from ds4.engine.rebuild import RebuildQueue
 from ds4.engine.request import Resume, Source
 from ds4.engine.sequence import Sequence
-from ds4.model.cache import SequenceCache
+from ds4.model.state.cache import SequenceCache
 
 _REPLY_ALLOWANCE = 512
 """Reply tokens reserved at a time. Reserving a whole max_tokens would keep most batches at one."""

@@ -4,10 +4,10 @@ import logging
 from bisect import bisect_right
 from dataclasses import dataclass
 
-from ds4.checkpoints.store import StoreLimits
+from ds4.cache.store import StoreLimits
 from ds4.errors import ModelError
-from ds4.model.cache import Footprint
 from ds4.model.fit import MB
+from ds4.model.state.cache import Footprint
 from ds4.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -7,20 +7,20 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from ds4.checkpoints.disk.identity import weights_identity
-from ds4.checkpoints.disk.opening import open_tier
+from ds4.cache.disk.identity import weights_identity
+from ds4.cache.disk.opening import open_tier
 from ds4.engine.budget import Budget
+from ds4.engine.chunk_sizer import ChunkSizer
 from ds4.engine.drafting import Drafting
 from ds4.engine.host import Host
 from ds4.engine.loop import StepLoop
-from ds4.engine.pace import Pace
 from ds4.kernels.plain_sampling import Draw
 from ds4.kernels.verdict import Verdict
 from ds4.model import device
 from ds4.model.fit import MB
-from ds4.model.folder import ModelFolder
-from ds4.model.runner import Runner
-from ds4.model.span import Span
+from ds4.model.forward.runner import Runner
+from ds4.model.forward.span import Span
+from ds4.model.source.folder import ModelFolder
 from ds4.settings import Settings
 from ds4.speculate.loading import load_drafters
 
@@ -67,7 +67,7 @@ def build_loop(
     )
     log.info("Batches: %s", runner.packing.value)
     verdicts = host.calibrate(runner)
-    pace = Pace(device.matmul_tile(), settings.prefill_chunk, _warm_up(runner))
+    pace = ChunkSizer(device.matmul_tile(), settings.prefill_chunk, _warm_up(runner))
     tree_budget = settings.speculation.tree_budget
     drafting = Drafting(drafters, runner, budget, tree_budget) if drafters else None
     limits = budget.store_limits(settings, folder.context)

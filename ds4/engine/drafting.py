@@ -11,7 +11,7 @@ from ds4.engine.budget import Budget
 from ds4.engine.sampler import draw_for
 from ds4.engine.scheduler import Work
 from ds4.engine.sequence import Sequence
-from ds4.model.runner import Runner
+from ds4.model.forward.runner import Runner
 from ds4.speculate.calibration import measure_curve
 from ds4.speculate.drafter import Context, Drafter
 from ds4.speculate.gate import CostGate, Load

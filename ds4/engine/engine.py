@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 _DELIVERY_GRACE = 1.0
 """Seconds that background work waits for a finished reply to reach a slow client."""
 
-Letter = Callable[["StepLoop"], None]
-Wait = Callable[[queue.SimpleQueue[Letter], float | None], Letter]
+Message = Callable[["StepLoop"], None]
+Wait = Callable[[queue.SimpleQueue[Message], float | None], Message]
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Engine:
         """Runs `build` on the new thread and waits for it. `release` is that thread's last act."""
         self._step_timeout = step_timeout
         self._wait = wait
-        self._mail: queue.SimpleQueue[Letter] = queue.SimpleQueue()
+        self._mail: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
         self._open: set[Ticket] = set()

@@ -7,15 +7,15 @@ from typing import TypeVar
 from ds4.kernels.selection import select_ops
 from ds4.kernels.verdict import Verdict
 from ds4.model.fit import memory_budget
-from ds4.model.folder import ModelFolder, find_model
+from ds4.model.forward.runner import Runner
+from ds4.model.install_kernels import tune
 from ds4.model.loading import LoadedModel, load_model
-from ds4.model.quantized import quantize_caches
-from ds4.model.rehearsal import rehearse
-from ds4.model.runner import Runner
-from ds4.model.tuning import tune
+from ds4.model.source.folder import ModelFolder, find_model
+from ds4.model.state.quantized import quantize_caches
+from ds4.model.warmup import rehearse
 from ds4.settings import Settings
 
-Letter = TypeVar("Letter")
+Message = TypeVar("Message")
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,6 @@ class Host:
     def calibrate(self, runner: Runner) -> tuple[Verdict, ...]:
         return runner.ops.calibrate(lambda: rehearse(runner))
 
-    def wait(self, mail: SimpleQueue[Letter], seconds: float | None) -> Letter:
+    def wait(self, mail: SimpleQueue[Message], seconds: float | None) -> Message:
         """How the idle engine waits. Raises queue.Empty when the time is up."""
         return mail.get(timeout=seconds)

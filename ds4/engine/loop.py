@@ -4,20 +4,20 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
-from ds4.checkpoints.disk.tier import DiskTier
-from ds4.checkpoints.store import CheckpointStore, StoreLimits
+from ds4.cache.disk.tier import DiskTier
+from ds4.cache.store import CheckpointStore, StoreLimits
 from ds4.engine.admission import Admission
 from ds4.engine.budget import Budget
+from ds4.engine.chunk_sizer import BACKGROUND_SECONDS, ChunkSizer
 from ds4.engine.drafting import Drafting
-from ds4.engine.pace import BACKGROUND_SECONDS, Pace
+from ds4.engine.executor import Executor
 from ds4.engine.rebuild import Job, RebuildQueue
 from ds4.engine.scheduler import Scheduler, Work
 from ds4.engine.sequence import Sequence
 from ds4.engine.status import Status
-from ds4.engine.stepper import Stepper
 from ds4.errors import Ds4Error, EngineError
 from ds4.model import device
-from ds4.model.runner import Runner
+from ds4.model.forward.runner import Runner
 from ds4.settings import Settings
 from ds4.tokens import Tokens
 
@@ -31,7 +31,7 @@ class StepLoop:
         budget: Budget,
         limits: StoreLimits,
         disk: DiskTier | None,
-        pace: Pace,
+        pace: ChunkSizer,
         drafting: Drafting | None,
         settings: Settings,
     ) -> None:
@@ -46,7 +46,7 @@ class StepLoop:
         admission = Admission(budget, self.store, disk, self._rebuilds, runner.new_cache)
         self._scheduler = Scheduler(admission, self.store, pace, settings.max_batch)
         # On a CPU, Python and the model compete for the same cores, so there is nothing to hide.
-        self._stepper = Stepper(runner, pace, self._guard, overlap=device.has_gpu())
+        self._stepper = Executor(runner, pace, self._guard, overlap=device.has_gpu())
 
     @property
     def has_requests(self) -> bool:

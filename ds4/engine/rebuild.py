@@ -7,8 +7,8 @@ or dropping a job loses nothing.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ds4.checkpoints.checkpoint import Checkpoint, Match
-from ds4.checkpoints.store import CheckpointStore
+from ds4.cache.checkpoint import Checkpoint, Match
+from ds4.cache.store import CheckpointStore
 from ds4.engine.budget import Budget
 from ds4.engine.marks import plan_marks
 from ds4.tokens import Tokens, common_prefix, starts_with

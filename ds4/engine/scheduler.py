@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ds4.checkpoints.store import CheckpointStore
+from ds4.cache.store import CheckpointStore
 from ds4.engine.admission import Admission
-from ds4.engine.pace import ALONE_SECONDS, SHARED_SECONDS, Pace
+from ds4.engine.chunk_sizer import ALONE_SECONDS, SHARED_SECONDS, ChunkSizer
 from ds4.engine.request import Resume
 from ds4.engine.sequence import Sequence
 from ds4.speculate.draft import Draft
@@ -22,7 +22,7 @@ class Work:
 
 class Scheduler:
     def __init__(
-        self, admission: Admission, store: CheckpointStore, pace: Pace, max_batch: int
+        self, admission: Admission, store: CheckpointStore, pace: ChunkSizer, max_batch: int
     ) -> None:
         self._admission = admission
         self._store = store

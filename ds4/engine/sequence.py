@@ -8,7 +8,7 @@ from ds4.engine.request import DraftCounts, Listener, Outcome, Request, Resume, 
 from ds4.tokens import as_tokens
 
 if TYPE_CHECKING:
-    from ds4.checkpoints.checkpoint import Checkpoint
+    from ds4.cache.checkpoint import Checkpoint
     from ds4.speculate.speculator import Lane
 
 Reason = Literal["stop", "length", "cancelled"]

@@ -14,8 +14,8 @@ from ds4.engine.sampler import Row, draw, reads_history
 from ds4.engine.scheduler import Work
 from ds4.engine.sequence import Sequence
 from ds4.kernels.ops import Ops
-from ds4.model.cache import Mark
-from ds4.model.span import Span, Step
+from ds4.model.forward.span import Span, Step
+from ds4.model.state.cache import Mark
 from ds4.speculate.draft import Draft
 
 _NO_DRAFT = Draft(())

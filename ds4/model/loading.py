@@ -15,11 +15,11 @@ from mlx.utils import tree_flatten
 from mlx_lm import utils as mlx_lm_utils
 
 from ds4.errors import ModelError
-from ds4.model.classes import loader_config, model_classes
-from ds4.model.config import read_json
+from ds4.model.architectures.classes import loader_config, model_classes
+from ds4.model.architectures.wide_experts import widen_experts
 from ds4.model.fit import check_fit
-from ds4.model.folder import ModelFolder
-from ds4.model.wide_experts import widen_experts
+from ds4.model.source.config import read_json
+from ds4.model.source.folder import ModelFolder
 
 # How `Module.load_weights` begins its complaints.
 _MISFITS = ("Missing ", "Received ", "Expected shape ")

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ds4.chat.deltas import Delta
-from ds4.chat.parser import ReplyParser
+from ds4.chat.output.deltas import Delta
+from ds4.chat.output.parser import ReplyParser
 from ds4.engine.request import Outcome, Resume, Token
 from ds4.errors import Ds4Error
 from ds4.service.events import (

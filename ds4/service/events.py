@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ds4.chat.conversation import Message
-from ds4.chat.deltas import Delta
+from ds4.chat.output.deltas import Delta
 from ds4.engine.request import DraftCounts
 from ds4.errors import Ds4Error
 

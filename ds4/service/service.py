@@ -10,7 +10,7 @@ from typing import Protocol
 
 from ds4.chat.conversation import Chat
 from ds4.chat.format import ChatFormat
-from ds4.chat.prompt import Prompt
+from ds4.chat.prompt.plan import Prompt
 from ds4.engine.engine import Engine
 from ds4.engine.request import Request, Sampling
 from ds4.engine.status import Status
@@ -19,7 +19,7 @@ from ds4.service.choice import Choice
 from ds4.service.defaults import resolve_sampling
 from ds4.service.events import Event, Failed, Finished
 from ds4.service.info import ModelInfo
-from ds4.service.journal import Journal
+from ds4.service.request_log import RequestLog
 from ds4.service.requests import ChatRequest, CompletionRequest, Generation
 from ds4.service.turn import Turn
 
@@ -40,7 +40,7 @@ class Service:
         engine: Engine,
         chats: ChatFormat,
         info: ModelInfo,
-        journal: Journal,
+        journal: RequestLog,
         sampling: Sampling,
         max_tokens: int | None,
     ) -> None:

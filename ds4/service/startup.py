@@ -8,13 +8,13 @@ from ds4.engine.build import Profile, build_loop, release_thread
 from ds4.engine.engine import Engine
 from ds4.engine.host import Host
 from ds4.engine.loop import StepLoop
-from ds4.model.deepseek_v4.chat import ALIASES
-from ds4.model.deepseek_v4.config import MODEL_TYPE as DEEPSEEK_V4
-from ds4.model.folder import ModelFolder
-from ds4.model.tokenizer import load_tokenizer
+from ds4.model.architectures.deepseek_v4.chat import ALIASES
+from ds4.model.architectures.deepseek_v4.config import MODEL_TYPE as DEEPSEEK_V4
+from ds4.model.source.folder import ModelFolder
+from ds4.model.source.tokenizer import load_tokenizer
 from ds4.service.defaults import model_sampling
 from ds4.service.info import ModelInfo, StopToken
-from ds4.service.journal import Journal
+from ds4.service.request_log import RequestLog
 from ds4.service.service import Service
 from ds4.settings import Settings
 
@@ -35,7 +35,7 @@ def start(settings: Settings, host: Host | None = None) -> Service:
             think=settings.think,
             context=profile.context,
         )
-        journal = Journal(chats, settings.trace)
+        journal = RequestLog(chats, settings.trace)
     except BaseException:
         engine.close()
         raise

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 
 from ds4.chat.conversation import Chat
-from ds4.chat.prompt import Prompt
+from ds4.chat.prompt.plan import Prompt
 from ds4.engine.engine import Engine, Ticket
 from ds4.service.choice import Choice
 from ds4.service.events import Event, Failed, Finished

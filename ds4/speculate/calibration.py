@@ -4,8 +4,8 @@ import time
 
 import mlx.core as mx
 
-from ds4.model.runner import Runner
-from ds4.model.span import Span
+from ds4.model.forward.runner import Runner
+from ds4.model.forward.span import Span
 from ds4.speculate.gate import Curve
 
 _ROWS = (1, 2, 4, 8, 16, 32)

@@ -2,9 +2,9 @@
 
 import mlx.core as mx
 
-from ds4.model.cache import Mark, SequenceCache
-from ds4.model.runner import Runner
-from ds4.model.span import Span
+from ds4.model.forward.runner import Runner
+from ds4.model.forward.span import Span
+from ds4.model.state.cache import Mark, SequenceCache
 from ds4.speculate.draft import Draft
 from ds4.speculate.drafter import Context, Propose
 from ds4.speculate.tree import best_prefixes, candidates

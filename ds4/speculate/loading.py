@@ -4,14 +4,14 @@ import logging
 from collections.abc import Iterator
 
 from ds4.errors import ModelError
-from ds4.model.config import head_kind
+from ds4.model.architectures.heads.loading import attach_dflash, attach_mtp
 from ds4.model.fit import memory_budget
-from ds4.model.folder import ModelFolder, find_model
-from ds4.model.heads.loading import attach_dflash, attach_mtp
+from ds4.model.forward.runner import Runner
+from ds4.model.install_kernels import tune
 from ds4.model.loading import load_model
-from ds4.model.runner import Runner
-from ds4.model.tokenizer import load_tokenizer
-from ds4.model.tuning import tune
+from ds4.model.source.config import head_kind
+from ds4.model.source.folder import ModelFolder, find_model
+from ds4.model.source.tokenizer import load_tokenizer
 from ds4.settings import Settings
 from ds4.speculate import ngrams
 from ds4.speculate.dflash import DFlashDrafter

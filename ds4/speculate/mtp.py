@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 
 from ds4.kernels.ops import Ops
-from ds4.model.heads.mtp import MtpHead
+from ds4.model.architectures.heads.mtp import MtpHead
 from ds4.model.loading import weight_bytes
 from ds4.speculate.draft import Draft
 from ds4.speculate.drafter import Context, Propose

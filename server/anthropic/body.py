@@ -7,9 +7,9 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from ds4.chat.conversation import Chat, Message, Thinking, Tool, ToolCall, ToolChoice
-from ds4.chat.switches import read_thinking
-from ds4.server.sampling import SamplingFields
-from ds4.server.shapes import (
+from ds4.chat.prompt.switches import read_thinking
+from ds4.server.common.sampling import SamplingFields
+from ds4.server.common.shapes import (
     AS_TEXT_PART,
     TEXT_ONLY,
     Content,
@@ -24,8 +24,8 @@ from ds4.server.shapes import (
     refuse,
     text_of,
 )
-from ds4.server.tools import Format
-from ds4.server.wire import Json, dump
+from ds4.server.common.tools import Format
+from ds4.server.http.wire import Json, dump
 
 # Claude Code varies this line from request to request, which would defeat the cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")

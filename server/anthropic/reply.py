@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
-from ds4.chat.deltas import CallArguments, CallStart, Delta, Reasoning, Text
-from ds4.server.arguments import parse_arguments
-from ds4.server.errors import Problem
-from ds4.server.reply import Reply
-from ds4.server.wire import NAMED_EVENTS, Frame, Json, new_id
+from ds4.chat.output.deltas import CallArguments, CallStart, Delta, Reasoning, Text
+from ds4.server.common.arguments import parse_arguments
+from ds4.server.common.reply import Reply
+from ds4.server.http.errors import Problem
+from ds4.server.http.wire import NAMED_EVENTS, Frame, Json, new_id
 from ds4.service.events import Event, Finished, Output, Started
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}

@@ -7,9 +7,9 @@ from starlette.responses import Response
 
 from ds4.server.anthropic.body import MessagesBody, thinking_if_asked
 from ds4.server.anthropic.reply import MessageReply
-from ds4.server.body import read_body
 from ds4.server.gateway import Gateway
-from ds4.server.wire import json_response
+from ds4.server.http.body import read_body
+from ds4.server.http.wire import json_response
 from ds4.service.requests import ChatRequest
 
 

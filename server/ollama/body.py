@@ -7,12 +7,21 @@ from pydantic import BeforeValidator, Field, field_validator
 from pydantic_core import PydanticCustomError
 
 from ds4.chat.conversation import Chat, Message, Thinking, ToolCall
-from ds4.server.body import invalid
+from ds4.server.common.sampling import Alternatives, SamplingFields
+from ds4.server.common.shapes import (
+    TEXT_ONLY,
+    Integer,
+    Many,
+    Messages,
+    Shape,
+    Stops,
+    Tools,
+    is_unfinished,
+)
+from ds4.server.common.tools import FunctionTool
+from ds4.server.http.body import invalid
+from ds4.server.http.wire import Json, dump
 from ds4.server.ollama.call_ids import CallIds
-from ds4.server.sampling import Alternatives, SamplingFields
-from ds4.server.shapes import TEXT_ONLY, Integer, Many, Messages, Shape, Stops, Tools, is_unfinished
-from ds4.server.tools import FunctionTool
-from ds4.server.wire import Json, dump
 from ds4.service.requests import ChatRequest, CompletionRequest, Generation
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ds4.chat.conversation import Message, ToolCall
-from ds4.server.arguments import parse_arguments
+from ds4.server.common.arguments import parse_arguments
 
 
 class CallIds:

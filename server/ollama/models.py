@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ds4.server.gateway import Gateway
-from ds4.server.wire import Json, json_response
+from ds4.server.http.wire import Json, json_response
 from ds4.service.info import ModelInfo
 
 # Clients turn features on by Ollama's version, so this names the API level and not our release.

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 
 from ds4.chat.conversation import Message, ToolCall
-from ds4.chat.deltas import Reasoning, Text
-from ds4.server.arguments import is_whole, parse_arguments
-from ds4.server.errors import Problem
-from ds4.server.figures import token_logprobs
-from ds4.server.reply import Reply
-from ds4.server.wire import LINES, Frame, Json
+from ds4.chat.output.deltas import Reasoning, Text
+from ds4.server.common.arguments import is_whole, parse_arguments
+from ds4.server.common.figures import token_logprobs
+from ds4.server.common.reply import Reply
+from ds4.server.http.errors import Problem
+from ds4.server.http.wire import LINES, Frame, Json
 from ds4.service.events import Event, Finished, Output, Scored
 
 _NOTHING = Message("assistant")

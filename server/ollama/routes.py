@@ -5,13 +5,13 @@ from functools import partial
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ds4.chat.switches import read_thinking
-from ds4.server.body import read_body
+from ds4.chat.prompt.switches import read_thinking
 from ds4.server.gateway import Gateway
+from ds4.server.http.body import read_body
+from ds4.server.http.wire import json_response
 from ds4.server.ollama.body import ChatBody, GenerateBody
 from ds4.server.ollama.call_ids import CallIds
 from ds4.server.ollama.reply import ChatReply, GenerateReply
-from ds4.server.wire import json_response
 
 
 async def chat(gateway: Gateway, ids: CallIds, request: Request) -> Response:

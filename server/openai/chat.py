@@ -3,14 +3,14 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ds4.chat.deltas import CallArguments, CallStart, Delta, Reasoning, Text
-from ds4.chat.switches import read_thinking
-from ds4.server.body import read_body
-from ds4.server.figures import token_logprobs
+from ds4.chat.output.deltas import CallArguments, CallStart, Delta, Reasoning, Text
+from ds4.chat.prompt.switches import read_thinking
+from ds4.server.common.figures import token_logprobs
 from ds4.server.gateway import Gateway
+from ds4.server.http.body import read_body
+from ds4.server.http.wire import Json
 from ds4.server.openai.chat_body import ChatBody
 from ds4.server.openai.choices import ChoicesReply
-from ds4.server.wire import Json
 from ds4.service.events import Finished, Scored
 
 

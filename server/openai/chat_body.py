@@ -6,9 +6,8 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from ds4.chat.conversation import Chat, Message, Thinking, ToolCall, ToolChoice
-from ds4.server.openai.choices import ChoicesBody
-from ds4.server.sampling import Alternatives
-from ds4.server.shapes import (
+from ds4.server.common.sampling import Alternatives
+from ds4.server.common.shapes import (
     AS_TYPE,
     Content,
     Many,
@@ -20,8 +19,9 @@ from ds4.server.shapes import (
     refuse,
     text_of,
 )
-from ds4.server.tools import Format, FunctionTool
-from ds4.server.wire import Json, dump
+from ds4.server.common.tools import Format, FunctionTool
+from ds4.server.http.wire import Json, dump
+from ds4.server.openai.choices import ChoicesBody
 from ds4.service.requests import ChatRequest
 
 

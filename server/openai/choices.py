@@ -7,14 +7,14 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from ds4.chat.deltas import Delta
-from ds4.server.errors import Problem
-from ds4.server.figures import timings
-from ds4.server.limits import MAX_CHOICES
-from ds4.server.reply import Reply
-from ds4.server.sampling import SamplingFields
-from ds4.server.shapes import Limit, Shape, Stops
-from ds4.server.wire import DATA_EVENTS, Frame, Json, new_id
+from ds4.chat.output.deltas import Delta
+from ds4.server.common.figures import timings
+from ds4.server.common.reply import Reply
+from ds4.server.common.sampling import SamplingFields
+from ds4.server.common.shapes import Limit, Shape, Stops
+from ds4.server.http.errors import Problem
+from ds4.server.http.limits import MAX_CHOICES
+from ds4.server.http.wire import DATA_EVENTS, Frame, Json, new_id
 from ds4.service.events import Event, Finished, Output, Scored, Started
 
 

@@ -8,15 +8,15 @@ from pydantic import model_validator
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ds4.chat.deltas import Delta, Text
-from ds4.server.body import invalid, read_body
-from ds4.server.figures import logprob
+from ds4.chat.output.deltas import Delta, Text
+from ds4.server.common.figures import logprob
+from ds4.server.common.sampling import Alternatives
+from ds4.server.common.shapes import Limit, refuse
 from ds4.server.gateway import Gateway
-from ds4.server.limits import MAX_CHOICES
+from ds4.server.http.body import invalid, read_body
+from ds4.server.http.limits import MAX_CHOICES
+from ds4.server.http.wire import Json
 from ds4.server.openai.choices import ChoicesBody, ChoicesReply
-from ds4.server.sampling import Alternatives
-from ds4.server.shapes import Limit, refuse
-from ds4.server.wire import Json
 from ds4.service.events import Candidate, Finished, Scored
 from ds4.service.requests import CompletionRequest
 from ds4.service.service import Service

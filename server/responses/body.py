@@ -6,14 +6,23 @@ from typing import Annotated, ClassVar, Self
 from pydantic import Field, model_validator
 
 from ds4.chat.conversation import Chat, Message, Thinking
-from ds4.server.body import invalid
-from ds4.server.limits import MAX_TOOLS
+from ds4.server.common.sampling import Alternatives, SamplingFields
+from ds4.server.common.shapes import (
+    AS_TYPE,
+    Limit,
+    Many,
+    Messages,
+    Shape,
+    Tools,
+    refuse,
+    string_or_list,
+)
+from ds4.server.common.tools import Format
+from ds4.server.http.body import invalid
+from ds4.server.http.limits import MAX_TOOLS
+from ds4.server.http.wire import Json
 from ds4.server.responses.items import Item, messages_of
 from ds4.server.responses.tools import Choice, Definition, flatten
-from ds4.server.sampling import Alternatives, SamplingFields
-from ds4.server.shapes import AS_TYPE, Limit, Many, Messages, Shape, Tools, refuse, string_or_list
-from ds4.server.tools import Format
-from ds4.server.wire import Json
 from ds4.service.requests import ChatRequest
 
 _AS_USER_MESSAGE = string_or_list(lambda text: {"role": "user", "content": text})

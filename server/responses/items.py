@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from ds4.chat.conversation import Message, ToolCall
+from ds4.server.common.shapes import AS_TEXT_PART, Content, Many, Shape, TextPart, refuse, text_of
+from ds4.server.http.wire import dump
 from ds4.server.responses.tools import flat_name
-from ds4.server.shapes import AS_TEXT_PART, Content, Many, Shape, TextPart, refuse, text_of
-from ds4.server.wire import dump
 
 _ITEM_FIELDS = {
     "message": ("role", "content"),

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from ds4.server.arguments import parse_arguments
-from ds4.server.wire import Json, new_id
+from ds4.server.common.arguments import parse_arguments
+from ds4.server.http.wire import Json, new_id
 
 Step = tuple[str, Json]
 """An event's type without its "response." prefix, and its own fields."""

@@ -4,14 +4,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 
-from ds4.chat.deltas import CallStart, Delta, Reasoning, Text
-from ds4.server.errors import Problem
-from ds4.server.figures import token_logprobs
-from ds4.server.reply import Reply
+from ds4.chat.output.deltas import CallStart, Delta, Reasoning, Text
+from ds4.server.common.figures import token_logprobs
+from ds4.server.common.reply import Reply
+from ds4.server.http.errors import Problem
+from ds4.server.http.wire import NAMED_EVENTS, Frame, Json, new_id
 from ds4.server.responses.body import ResponsesBody
 from ds4.server.responses.output import Answer, CustomCall, FunctionCall, OutputItem, Step, Thought
 from ds4.server.responses.tools import flatten
-from ds4.server.wire import NAMED_EVENTS, Frame, Json, new_id
 from ds4.service.events import Event, Finished, Output, Scored
 
 _ECHOED = {

@@ -3,14 +3,14 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ds4.chat.switches import read_thinking
-from ds4.server.body import read_body
+from ds4.chat.prompt.switches import read_thinking
 from ds4.server.gateway import Gateway
+from ds4.server.http.body import read_body
+from ds4.server.http.wire import Json
 from ds4.server.responses.body import ResponsesBody
 from ds4.server.responses.items import Item
 from ds4.server.responses.reply import ResponseReply
 from ds4.server.responses.store import ResponseStore
-from ds4.server.wire import Json
 
 
 async def responses(gateway: Gateway, store: ResponseStore, request: Request) -> Response:

@@ -3,8 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from ds4.server.body import invalid
-from ds4.server.limits import MAX_BODY_BYTES, MAX_MESSAGES
+from ds4.server.http.body import invalid
+from ds4.server.http.limits import MAX_BODY_BYTES, MAX_MESSAGES
 from ds4.server.responses.items import Item
 
 _ITEM_OVERHEAD = 500

@@ -7,8 +7,8 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from ds4.chat.conversation import Tool, ToolChoice
-from ds4.server.shapes import Shape, Tools, refuse
-from ds4.server.tools import Function
+from ds4.server.common.shapes import Shape, Tools, refuse
+from ds4.server.common.tools import Function
 
 
 def flat_name(namespace: str | None, name: str) -> str:

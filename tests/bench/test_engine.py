@@ -11,7 +11,7 @@ from ds4.bench.cli import main
 from ds4.bench.engine import run_sweep
 from ds4.bench.sweep import Sweep
 from ds4.errors import Ds4Error
-from ds4.model.runner import Runner
+from ds4.model.forward.runner import Runner
 from ds4.prompt_file import read_prompt
 from ds4.settings import Settings
 from tests.support.architectures import CACHE_KINDS

@@ -5,7 +5,7 @@ import os
 from dataclasses import replace
 
 from ds4.chat.conversation import Chat, Message, Thinking, Tool, ToolCall
-from ds4.chat.deltas import CallArguments, CallStart, Reasoning, Text
+from ds4.chat.output.deltas import CallArguments, CallStart, Reasoning, Text
 
 WEATHER = Tool(
     "get_weather",

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from ds4.chat.conversation import Message, Tool, ToolChoice
-from ds4.chat.deltas import CallArguments
+from ds4.chat.output.deltas import CallArguments
 from ds4.errors import RequestError
 from tests.chat.replies import TOOLS, ask, call, feed, meaning, parse, without_ids, written
 from tests.chat.vendors import CALLERS, VENDORS, vendor

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from ds4.chat.conversation import Chat, Message, Tool, ToolCall
-from ds4.chat.entries import tool_entry
+from ds4.chat.prompt.entries import tool_entry
 from ds4.errors import ModelError, RequestError
 from tests.chat.replies import TOOLS, ask, call, extend, results
 from tests.chat.vendors import CALLERS, NOW, VENDORS, custom, vendor

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from ds4.chat.conversation import Message
-from ds4.chat.replay import CallMemory, SampledTurn
+from ds4.chat.prompt.replay import CallMemory, SampledTurn
 from tests.chat.replies import TOOLS, ask, call, extend, feed, results, written
 from tests.chat.vendors import CALLERS, vendor
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ds4.chat import scanner
-from ds4.chat.deltas import Text
+from ds4.chat.output import scanner
+from ds4.chat.output.deltas import Text
 from tests.chat.replies import TOOLS, ask, feed, parse
 from tests.chat.vendors import custom, vendor
 

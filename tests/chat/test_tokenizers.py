@@ -8,9 +8,9 @@ import sentencepiece
 from mlx_lm.utils import load_tokenizer as load_with_mlx_lm
 
 from ds4.chat.conversation import Chat, Message, ToolChoice
-from ds4.chat.entries import tool_entry
+from ds4.chat.prompt.entries import tool_entry
 from ds4.errors import ModelError, RequestError
-from ds4.model.tokenizer import load_tokenizer
+from ds4.model.source.tokenizer import load_tokenizer
 from tests.chat.replies import TOOLS, ask, extend, feed, meaning, parse, results
 from tests.chat.vendors import CHATML, VENDORS, Model, Vendor, custom, write_folder
 

@@ -11,7 +11,7 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from ds4.chat.format import ChatFormat
-from ds4.model.tokenizer import load_tokenizer
+from ds4.model.source.tokenizer import load_tokenizer
 from tests.support.templates import shared_template
 
 NOW = datetime(2031, 5, 17)

@@ -6,7 +6,7 @@ from ds4.cluster.leader import for_cluster
 from ds4.cluster.memory import Room, tightest
 from ds4.cluster.mirror import MirroredCache
 from ds4.errors import ModelError
-from ds4.model.cache import Footprint, SequenceCache
+from ds4.model.state.cache import Footprint, SequenceCache
 from ds4.settings import Settings, Speculation
 
 GB = 1 << 30

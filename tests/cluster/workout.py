@@ -18,7 +18,8 @@ from ds4.cluster.serving import join
 from ds4.engine.build import build_loop
 from ds4.engine.engine import Engine
 from ds4.errors import ModelError
-from ds4.model import device, runner
+from ds4.model import device
+from ds4.model.forward import runner
 from ds4.settings import Settings, Speculation
 from tests.support.drafts import Oracle, assert_partly_accepted, open_gate
 from tests.support.driving import Driver, text

@@ -2,11 +2,11 @@ import threading
 
 import pytest
 
-from ds4.engine import stepper
+from ds4.engine import executor as stepper
 from ds4.engine.sampler import Drawn
 from ds4.errors import EngineError
 from ds4.model import device
-from ds4.model.runner import Runner
+from ds4.model.forward.runner import Runner
 from tests.support.driving import PATIENCE, text
 
 

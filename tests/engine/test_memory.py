@@ -2,7 +2,7 @@ import mlx.core as mx
 import pytest
 
 from ds4.engine import admission
-from ds4.engine.pace import ALONE_SECONDS, Pace
+from ds4.engine.chunk_sizer import ALONE_SECONDS, ChunkSizer
 from ds4.errors import ModelError
 from ds4.model import device
 from tests.support.driving import WIDE, text
@@ -77,7 +77,7 @@ def test_a_preempted_reply_resumes_at_its_last_token(drive, architecture, overla
 
 
 def test_chunks_shrink_with_the_context_and_the_measured_rate():
-    pace = Pace(16, 2048, tokens_per_second=1e6)
+    pace = ChunkSizer(16, 2048, tokens_per_second=1e6)
     assert pace.chunk(ALONE_SECONDS, 1000) == 2048
     assert pace.chunk(ALONE_SECONDS, 100_000) < 350
     for _ in range(30):

@@ -3,7 +3,7 @@
 import pytest
 
 from ds4.engine import rebuild
-from ds4.model.runner import Runner
+from ds4.model.forward.runner import Runner
 from tests.support.driving import text
 
 CHECKPOINT = 40

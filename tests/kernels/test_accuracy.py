@@ -11,9 +11,9 @@ from mlx_lm.utils import load_model
 from tokenizers import Tokenizer
 
 from ds4.kernels.cpu.machine import instruction_sets
-from ds4.model.runner import Runner
-from ds4.model.span import Span
-from ds4.model.tuning import tune
+from ds4.model.forward.runner import Runner
+from ds4.model.forward.span import Span
+from ds4.model.install_kernels import tune
 from tests.kernels.backends import needs_avx2, ops_for
 
 pytestmark = needs_avx2

@@ -8,7 +8,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
 from ds4.kernels.ops import Ops
-from ds4.model.tuning import tune
+from ds4.model.install_kernels import tune
 from tests.kernels.backends import each_cpu, ops_for
 from tests.kernels.references import assert_close, exact
 

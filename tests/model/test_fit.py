@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from ds4.errors import ModelError
-from ds4.model.folder import find_model
 from ds4.model.loading import load_model
+from ds4.model.source.folder import find_model
 from tests.support.driving import text
 from tests.support.reference import cold_distributions
 

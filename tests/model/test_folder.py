@@ -4,8 +4,8 @@ import shutil
 import mlx.core as mx
 import pytest
 
-from ds4.model.config import context_length
-from ds4.model.folder import default_model, find_model
+from ds4.model.source.config import context_length
+from ds4.model.source.folder import default_model, find_model
 from tests.support.folders import (
     INDEX,
     edit_config,

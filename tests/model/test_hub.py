@@ -5,9 +5,9 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 from ds4.errors import ModelError
-from ds4.model import folder as folder_module
-from ds4.model.folder import find_model
 from ds4.model.loading import load_model
+from ds4.model.source import folder as folder_module
+from ds4.model.source.folder import find_model
 from ds4.service.startup import start
 from ds4.settings import Settings
 from tests.support.folders import edit_config, refusal, shard_names, split_weights, write_index

@@ -8,8 +8,8 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import gpt2
 from safetensors.numpy import load_file, save_file
 
-from ds4.model.folder import find_model
 from ds4.model.loading import load_model
+from ds4.model.source.folder import find_model
 from tests.support.architectures import ARCHITECTURES
 from tests.support.folders import edit_config, refusal, shard_names, split_weights
 from tests.support.reference import cold_distributions

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
-from ds4.checkpoints.disk import tier
+from ds4.cache.disk import tier
 from ds4.cli.options import add_settings, new_parser, read_settings
 from ds4.errors import ModelError
 from ds4.kernels.ops import Ops
-from ds4.model.quantized import QuantizedCache, quantize_caches
-from ds4.model.runner import Packing, Runner
-from ds4.model.span import Span
+from ds4.model.forward.runner import Packing, Runner
+from ds4.model.forward.span import Span
+from ds4.model.state.quantized import QuantizedCache, quantize_caches
 from ds4.settings import Speculation
 from tests.support.drafts import Oracle, assert_partly_accepted, open_gate
 from tests.support.driving import Driver, text

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from ds4.kernels.ops import Ops
-from ds4.model.quantized import quantize_caches
-from ds4.model.runner import Packing, Runner
-from ds4.model.span import Span
+from ds4.model.forward.runner import Packing, Runner
+from ds4.model.forward.span import Span
+from ds4.model.state.quantized import quantize_caches
 from tests.support.architectures import ARCHITECTURES, CACHE_KINDS
 from tests.support.reference import cold_distributions, load_model
 

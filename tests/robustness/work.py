@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import ds4
-from ds4.chat.template import Template
+from ds4.chat.prompt.template import Template
 from ds4.chat.tokenizer import Tokenizer
 
 TEMPLATE = "lines of the chat template"

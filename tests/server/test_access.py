@@ -12,7 +12,7 @@ import pytest
 from ds4.bench.client import Endpoint, lookup
 from ds4.cli.access import add_access, read_access
 from ds4.server import run
-from ds4.server.access import Access
+from ds4.server.http.access import Access
 from tests.server.deployment import ANSWER, BODIES, HELLO, assert_refused
 from tests.support.serving import serving
 

@@ -7,8 +7,8 @@ import httpx2
 import openai
 import pytest
 
-from ds4.server.delivery import Connection
-from ds4.server.feed import Feed
+from ds4.server.http.delivery import Connection
+from ds4.server.http.event_queue import EventQueue
 from ds4.service.events import Output, Progress
 from ds4.service.turn import Turn
 from ds4.settings import Speculation
@@ -161,8 +161,8 @@ def test_cache_work_is_released_only_after_the_last_byte(endless, monkeypatch, s
 
 
 def test_a_whole_reply_wakes_the_loop_once(endless, monkeypatch):
-    wakes, wake = [], Feed.wake
-    monkeypatch.setattr(Feed, "wake", lambda self: (wakes.append(self), wake(self)))
+    wakes, wake = [], EventQueue.wake
+    monkeypatch.setattr(EventQueue, "wake", lambda self: (wakes.append(self), wake(self)))
     with serving(endless.service, keep_alive=600) as url:
         body = {"prompt": "Hello", "max_tokens": 20}
         httpx2.post(f"{url}/v1/completions", json=body, timeout=120, trust_env=False)

@@ -6,7 +6,8 @@ from contextlib import ExitStack
 import httpx2
 import pytest
 
-from ds4.server import gateway, protocol
+from ds4.server import gateway
+from ds4.server.http import protocol
 from tests.server.deployment import deploy, held, raw_request, wait_until
 from tests.support.script import Script
 from tests.support.serving import serving

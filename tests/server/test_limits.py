@@ -10,7 +10,7 @@ import httpx2
 import pytest
 
 from ds4.chat.tokenizer import Tokenizer
-from ds4.server import body, limits
+from ds4.server.http import body, limits
 from tests.server.deployment import BODIES, HELLO, WEATHER, assert_refused, deploy, held, wait_until
 from tests.support.script import Script
 

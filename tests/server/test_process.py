@@ -26,10 +26,10 @@ QUOTING_TEMPLATE = (
 # Faults that quote the prompt, on each thread that handles one.
 PROGRAM = """
 from ds4.chat.format import ChatFormat
-from ds4.checkpoints.disk.tier import DiskTier
+from ds4.cache.disk.tier import DiskTier
 from ds4.cli.serve import main
 from ds4.service.choice import Choice
-from ds4.service.journal import Journal
+from ds4.service.request_log import RequestLog
 import sys
 
 def fail():
@@ -40,7 +40,7 @@ def fail():
 
 push = Choice.push
 Choice.push = lambda self, token: fail() if token.logprob is not None else push(self, token)
-ChatFormat.count = Journal.record = lambda *_: fail()
+ChatFormat.count = RequestLog.record = lambda *_: fail()
 DiskTier.save = lambda *_: None  # So that only the shutdown can write.
 DiskTier.overdue = False
 main(sys.argv[2:])

@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model
 
 from ds4.kernels.plain_sampling import Draw
-from ds4.model.span import Span
+from ds4.model.forward.span import Span
 from ds4.speculate.drafter import Context
 from tests.support.driving import text
 from tests.support.heads import DFLASH_2, build_dflash, load_head, save_head

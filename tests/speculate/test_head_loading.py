@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ds4.errors import Ds4Error, ModelError
-from ds4.model.span import Span
+from ds4.model.forward.span import Span
 from ds4.settings import Speculation
 from tests.support.folders import refusal
 from tests.support.heads import (

@@ -6,10 +6,10 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from ds4.cache.disk import tier
 from ds4.chat.conversation import Thinking
-from ds4.checkpoints.disk import tier
 from ds4.engine.request import Sampling
-from ds4.model.span import Span
+from ds4.model.forward.span import Span
 from ds4.service.startup import start
 from ds4.settings import Settings, Speculation
 from ds4.speculate.dflash import DFlashDrafter

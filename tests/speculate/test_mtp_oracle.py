@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from ds4.model.span import Span
+from ds4.model.forward.span import Span
 from tests.support.driving import text
 from tests.support.heads import MOE, as_original, load_head, mtp_weights, save_head, save_weights
 from tests.support.oracles import require_oracle

@@ -1,6 +1,6 @@
 """Looks at a disk tier's folder from outside."""
 
-from ds4.checkpoints.disk.format import read_label
+from ds4.cache.disk.format import read_label
 
 
 def stored_files(root):

@@ -3,7 +3,7 @@
 import pytest
 
 from ds4.model import device
-from ds4.model.runner import Runner
+from ds4.model.forward.runner import Runner
 from tests.support.architectures import CACHE_KINDS
 from tests.support.driving import Driver
 

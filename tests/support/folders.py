@@ -7,8 +7,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from ds4.errors import ModelError
-from ds4.model.folder import find_model
 from ds4.model.loading import load_model
+from ds4.model.source.folder import find_model
 
 INDEX = "model.safetensors.index.json"
 

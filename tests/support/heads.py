@@ -15,9 +15,9 @@ import mlx.core as mx
 import numpy as np
 
 from ds4.kernels.ops import Ops
-from ds4.model.folder import find_model
+from ds4.model.forward.runner import Runner
 from ds4.model.loading import load_model
-from ds4.model.runner import Runner
+from ds4.model.source.folder import find_model
 from ds4.settings import Settings, Speculation
 from ds4.speculate.loading import load_drafters
 

@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm import utils
 
-from ds4.model.classes import model_classes
+from ds4.model.architectures.classes import model_classes
 
 
 def load_model(folder: Path):

@@ -3,8 +3,8 @@
 import threading
 from contextlib import contextmanager
 
-from ds4.server.access import Access
 from ds4.server.gateway import KEEP_ALIVE_SECONDS, Gateway
+from ds4.server.http.access import Access
 from ds4.server.run import Server, listen, url_of
 
 

@@ -31,7 +31,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import quantize_model
 from tokenizers import Tokenizer
 
-from ds4.model.classes import model_classes
+from ds4.model.architectures.classes import model_classes
 from tests.support.architectures import tiny_config
 from tests.support.script import Piece, Script, as_bytes
 from tests.support.templates import PROMPT_OPENS, Template

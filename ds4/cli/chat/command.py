@@ -77,7 +77,7 @@ def _read_prompt(arguments: argparse.Namespace) -> str | None:
 def _show_slow_steps() -> None:
     show_log(logging.WARNING)
     if sys.stderr.isatty():
-        for name in ("ds4.model.hub", "ds4.kernels.cpu.build"):
+        for name in ("ds4.model.source.hub", "ds4.kernels.cpu.build"):
             logging.getLogger(name).setLevel(logging.INFO)
 
 

@@ -4,7 +4,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from queue import SimpleQueue
 
-from ds4.chat.deltas import Reasoning, Text
+from ds4.chat.output.deltas import Reasoning, Text
 from ds4.cli.chat.screen import Screen
 from ds4.interrupts import on_interrupt
 from ds4.service.events import Event, Failed, Finished, Output, Progress, Started

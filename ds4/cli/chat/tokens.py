@@ -3,8 +3,8 @@
 from ds4.chat.conversation import Chat
 from ds4.chat.format import ChatFormat
 from ds4.cli.chat.screen import Screen
-from ds4.model.folder import find_model
-from ds4.model.tokenizer import load_tokenizer
+from ds4.model.source.folder import find_model
+from ds4.model.source.tokenizer import load_tokenizer
 from ds4.settings import Settings
 
 

@@ -8,8 +8,8 @@ from itertools import product
 import openai
 import pytest
 
-from ds4.chat.template import Template as Renderer
-from ds4.model.tokenizer import load_tokenizer
+from ds4.chat.prompt.template import Template as Renderer
+from ds4.model.source.tokenizer import load_tokenizer
 from ds4.service.startup import start
 from ds4.settings import Settings
 from tests.support.script import Script

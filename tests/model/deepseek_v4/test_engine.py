@@ -2,7 +2,7 @@
 
 import pytest
 
-from ds4.model.deepseek_v4.model import Model
+from ds4.model.architectures.deepseek_v4.model import Model
 from tests.support.drafts import Oracle, assert_partly_accepted, open_gate
 from tests.support.driving import text
 

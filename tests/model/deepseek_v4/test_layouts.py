@@ -10,10 +10,10 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.utils import quantize_model
 
-from ds4.model.deepseek_v4.config import ModelArgs
-from ds4.model.deepseek_v4.model import Model
-from ds4.model.folder import find_model
+from ds4.model.architectures.deepseek_v4.config import ModelArgs
+from ds4.model.architectures.deepseek_v4.model import Model
 from ds4.model.loading import load_model
+from ds4.model.source.folder import find_model
 from tests.support.deepseek_v4 import SMALL
 from tests.support.folders import refusal
 from tests.support.weights import layer_weights

@@ -7,13 +7,13 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from ds4.checkpoints.disk import tier
+from ds4.cache.disk import tier
 from ds4.kernels.ops import Ops
-from ds4.model.deepseek_v4 import mixing
-from ds4.model.folder import find_model
+from ds4.model.architectures.deepseek_v4 import mixing
+from ds4.model.forward.runner import Runner
+from ds4.model.forward.span import Span
 from ds4.model.loading import load_model
-from ds4.model.runner import Runner
-from ds4.model.span import Span
+from ds4.model.source.folder import find_model
 from tests.support.deepseek_v4 import SMALL, build_oracle, oracle_logits
 from tests.support.driving import Driver
 

@@ -8,12 +8,12 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import get_total_parameters
 
 from ds4.kernels.ops import Ops
-from ds4.model.cache import SequenceCache
-from ds4.model.deepseek_v4 import mixing
-from ds4.model.deepseek_v4.config import ModelArgs
-from ds4.model.deepseek_v4.model import Model
-from ds4.model.runner import Runner
-from ds4.model.span import Span
+from ds4.model.architectures.deepseek_v4 import mixing
+from ds4.model.architectures.deepseek_v4.config import ModelArgs
+from ds4.model.architectures.deepseek_v4.model import Model
+from ds4.model.forward.runner import Runner
+from ds4.model.forward.span import Span
+from ds4.model.state.cache import SequenceCache
 from tests.support.deepseek_v4 import FLASH
 from tests.support.reference import load_model
 

@@ -1,0 +1,47 @@
+"""Tells one set of weights from another without reading them all."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from ds4.cache.disk.format import digest
+from ds4.model.source.folder import ModelFolder
+
+_SAMPLE_BYTES = 512
+_MOST_SAMPLES = 8192
+
+
+def weights_identity(folder: ModelFolder) -> str:
+    """Take it before loading, so that files replaced meanwhile never name the older weights.
+
+    A file's time catches any edit in place. Samples of each tensor catch other weights whose
+    time was preserved or reset, as archives and image builders do.
+    """
+    samples = max(1, _MOST_SAMPLES // len(folder.weight_files))
+    files = [_file_identity(file, samples) for file in folder.weight_files]
+    code = [digest(file.name, file.read_bytes()) for file in _own_code(folder)]
+    return digest([folder.config, files, code])
+
+
+def _own_code(folder: ModelFolder) -> list[Path]:
+    return sorted(folder.path.glob("*.py")) if folder.config.get("model_file") else []
+
+
+def _file_identity(path: Path, samples: int) -> tuple[int, int, str]:
+    with path.open("rb", buffering=0) as file:
+        status = os.fstat(file.fileno())
+        header = file.read(int.from_bytes(file.read(8), "little"))
+        content = hashlib.sha256(header)
+        offsets = sorted(_sample_offsets(header))
+        for offset in offsets[:: len(offsets) // samples + 1]:
+            content.update(os.pread(file.fileno(), _SAMPLE_BYTES, 8 + len(header) + offset))
+    return status.st_size, status.st_mtime_ns, content.hexdigest()
+
+
+def _sample_offsets(header: bytes) -> Iterator[int]:
+    for name, tensor in json.loads(header).items():
+        if name != "__metadata__":
+            start, end = tensor["data_offsets"]
+            yield from (start, (start + end) // 2, max(start, end - _SAMPLE_BYTES))

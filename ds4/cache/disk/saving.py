@@ -1,0 +1,134 @@
+"""Writes one checkpoint, in pieces that each keep the engine thread only briefly."""
+
+import logging
+from collections.abc import Collection, Generator, Iterator
+from dataclasses import dataclass
+
+from ds4.cache.checkpoint import Checkpoint
+from ds4.cache.disk.format import Label
+from ds4.cache.disk.store import DiskStore
+from ds4.cache.disk.tree import Piece, Route
+from ds4.model.state.snapshot import Snapshot, Snapshots
+from ds4.tokens import Tokens, as_tokens
+
+log = logging.getLogger(__name__)
+
+PIECE_BYTES = 16 << 20
+
+MARK_GAP = 64
+"""Tokens. A mark that saves fewer over the one before is not worth its bytes."""
+
+
+@dataclass(frozen=True)
+class Saver:
+    shelf: DiskStore
+    snapshots: Snapshots
+    min_tokens: int
+
+    def save(self, checkpoint: Checkpoint) -> Iterator[None]:
+        """Yields while the worker is busy. It may be dropped there, and a later call goes on."""
+        tokens = checkpoint.tokens[: checkpoint.useful]
+        route = yield from self._checked_route(tokens)
+        if not self.snapshots.states:
+            yield from self._save_rows(checkpoint, len(tokens), route, set(route.rows))
+            return
+        kept = self._choose_marks(checkpoint, route)
+        stored = route.whole_marks()
+        needed = {_latest(stored | kept, fork) for fork in route.forks} | kept
+        superseded = [piece for at, piece in route.marks.items() if at not in needed]
+        for piece in superseded:
+            # They serve until the new marks are whole, unless their room is needed for those.
+            piece.used = 0
+        pinned = {*route.rows, *(piece for at, piece in route.marks.items() if at in kept)}
+        for position in sorted(kept - stored):
+            if not (yield from self._save_rows(checkpoint, position, route, pinned)):
+                return
+            if not (yield from self._save_mark(checkpoint, position, route, pinned)):
+                return
+        self.shelf.discard(superseded)
+
+    def _checked_route(self, tokens: Tokens) -> Generator[None, None, Route]:
+        """Nothing may be built on files that have been deleted behind our back."""
+        tree = self.shelf.tree
+        route = tree.route(tokens)
+        pieces = {piece for tip in route.marks.values() for piece in tip.lineage()}
+        pieces.update(route.rows)
+        touched = self.shelf.touch(pieces)
+        while not touched.done():
+            yield
+        if not (gone := touched.result()):
+            return route
+        log.warning("%d checkpoint files have gone from %s", len(gone), tree.folder)
+        self.shelf.discard(piece for piece in pieces if piece.path in gone)
+        return tree.route(tokens)
+
+    def _choose_marks(self, checkpoint: Checkpoint, route: Route) -> set[int]:
+        """One for the end, and one for each place where a later prompt is likely to branch."""
+        useful, stored, chosen = checkpoint.useful, route.whole_marks(), set[int]()
+        for branch in sorted({min(at, useful) for at in (*checkpoint.branches, useful)}):
+            fresh, older = checkpoint.cache.resumable(branch), _latest(stored | chosen, branch)
+            gains = fresh >= self.min_tokens and (not older or fresh - older >= MARK_GAP)
+            chosen.add(fresh if gains else older)
+        return self._fitting(chosen - {0})
+
+    def _fitting(self, marks: set[int]) -> set[int]:
+        """Rows without their mark are useless, so what cannot be finished is not begun."""
+        kept: set[int] = set()
+        for position in sorted(marks, reverse=True):
+            trial = kept | {position}
+            rows = max(trial) * self.snapshots.bytes_per_token
+            if rows + sum(map(self.snapshots.footprint.mark_bytes, trial)) < self.shelf.limit:
+                kept = trial
+        return kept
+
+    def _save_rows(
+        self, checkpoint: Checkpoint, end: int, route: Route, pinned: set[Piece]
+    ) -> Generator[None, None, bool]:
+        # A piece is what eviction takes at a time, so it must be a small part of the limit.
+        most = min(PIECE_BYTES, self.shelf.limit // 16) / (self.snapshots.bytes_per_token + 4)
+        while (start := route.covered) < end:
+            stop = min(end, start + max(int(most), 1))
+            parent, resumable = route.rows_before(start), not self.snapshots.states
+            label = self._label(parent, start, checkpoint.tokens[start:stop], 0, resumable)
+            snapshot = self.snapshots.rows(checkpoint.cache, start, stop)
+            piece = yield from self._write(parent, label, snapshot, pinned)
+            if piece is None:
+                return False
+            route.rows.append(piece)
+            route.covered = stop
+        return True
+
+    def _save_mark(
+        self, checkpoint: Checkpoint, position: int, route: Route, pinned: set[Piece]
+    ) -> Generator[None, None, bool]:
+        piece = route.marks.get(position) or route.rows_before(position)
+        while piece is not None and not piece.label.resumable:
+            first = piece.label.states
+            snapshot = self.snapshots.state(checkpoint.cache, position, first, PIECE_BYTES)
+            states = first + len(snapshot.layers)
+            whole = states == self.snapshots.states
+            label = self._label(piece, position, as_tokens(()), states, whole)
+            piece = yield from self._write(piece, label, snapshot, pinned)
+        return piece is not None
+
+    def _label(
+        self, parent: Piece | None, start: int, tokens: Tokens, states: int, resumable: bool
+    ) -> Label:
+        name = parent.label.name if parent else self.shelf.tree.key
+        return Label(self.shelf.model, name, start, tokens, states, resumable)
+
+    def _write(
+        self, parent: Piece | None, label: Label, snapshot: Snapshot, pinned: set[Piece]
+    ) -> Generator[None, None, Piece | None]:
+        piece = self.shelf.write(parent, label, snapshot, pinned)
+        yield
+        while not self.shelf.settle():
+            yield
+        if piece is None or piece.path not in self.shelf.tree.pieces:
+            return None
+        pinned.add(piece)
+        return piece
+
+
+def _latest(marks: Collection[int], limit: int) -> int:
+    return max((at for at in marks if at <= limit), default=0)

@@ -1,0 +1,179 @@
+"""The checkpoints in memory: lookup by longest prefix, within a byte limit."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ds4.cache.checkpoint import Checkpoint, Match
+from ds4.model.state.cache import Mark
+from ds4.tokens import Tokens, common_prefix
+
+
+@dataclass(frozen=True)
+class StoreLimits:
+    share: int
+    """Bytes that entries compete for. The latest have half as much again to themselves, and each
+    of the two groups may keep one checkpoint that is larger."""
+    most: int
+    """Bytes that it never exceeds."""
+    marks: int
+    """For each checkpoint."""
+
+
+@dataclass
+class _Entry:
+    nbytes: int
+    marks: tuple[Mark, ...]
+    credit: int = 0
+
+
+class CheckpointStore:
+    """Owns the checkpoints that nothing is running on.
+
+    Eviction is GreedyDual: using an entry credits it with the tokens it cost to build, on top
+    of the credit of the last entry evicted. Cheap entries go first, and a costly one outlasts
+    many of them, but not for ever. The latest entries are spared, or a new chat could never
+    take root in a store full of long ones.
+    """
+
+    def __init__(self, limits: StoreLimits) -> None:
+        self.limits = limits
+        self.nbytes = 0
+        self.prefetched_used = 0
+        self.prefetched_wasted = 0
+        self._entries: dict[Checkpoint, _Entry] = {}
+        self._mark_users: Counter[Mark] = Counter()
+        self._floor = 0
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[Checkpoint]:
+        return iter(self._entries)
+
+    def match(self, tokens: Tokens, limit: int) -> Match | None:
+        """The entry that resumes furthest into the first `limit` tokens."""
+        return max(
+            (checkpoint.match(tokens, limit) for checkpoint in self._entries),
+            key=lambda match: (match.position, match.supersedes, match.common),
+            default=None,
+        )
+
+    def take(self, match: Match, tokens: Tokens) -> Checkpoint:
+        """Hand over the entry itself, rewound to the match. Nothing is copied."""
+        checkpoint, cache = match.checkpoint, match.checkpoint.cache
+        self._remove(checkpoint)
+        if match.position < cache.length:
+            self._waste(checkpoint, match.position)
+            cache.rewind(cache.mark_at(match.position))
+        checkpoint.tokens, checkpoint.expected = tokens, None
+        checkpoint.borrowed = min(checkpoint.borrowed, match.position)
+        return checkpoint
+
+    def fork(self, match: Match, tokens: Tokens) -> Checkpoint:
+        # Sharing a template's first few tokens is no reason to keep an entry.
+        self._credit(match.checkpoint, match.position)
+        return match.fork(tokens)
+
+    def count_use(self, match: Match) -> bool:
+        """Note that a request resumes from the match. True if it gains from a rebuild."""
+        start = match.checkpoint.prefetched_from
+        if start is None or match.position <= start:
+            return False
+        self.prefetched_used += match.position - start
+        whole = match.position == len(match.checkpoint.tokens)
+        match.checkpoint.prefetched_from = None if whole else match.position
+        return True
+
+    def put(self, checkpoint: Checkpoint) -> None:
+        """Takes ownership and copies nothing. Entries that it makes redundant are dropped."""
+        length = checkpoint.cache.length
+        del checkpoint.tokens[length:]
+        matches = [entry.match(checkpoint.tokens, length) for entry in self._entries]
+        if length == 0 or any(m.position == length < m.checkpoint.useful for m in matches):
+            self._waste(checkpoint, 0)
+            return
+        for match in matches:
+            if match.supersedes and self._can_replace(checkpoint, match):
+                self._absorb(checkpoint, match)
+        marks = tuple(checkpoint.cache.marks.values())
+        self._entries[checkpoint] = _Entry(checkpoint.cache.nbytes, marks)
+        self.nbytes += checkpoint.cache.nbytes
+        self.nbytes += sum(mark.nbytes for mark in marks if mark not in self._mark_users)
+        self._mark_users.update(marks)
+        self._credit(checkpoint, length)
+        if self._entries[checkpoint].nbytes > self.limits.most:
+            self._evict(checkpoint)
+        self._shrink_to_share()
+        self.shrink(self.limits.most)
+
+    def expect(self, owner: int, prefix: Tokens) -> None:
+        """The conversation that `owner` was a turn of will go on from `prefix`."""
+        for checkpoint in self._entries:
+            if checkpoint.owner == owner:
+                checkpoint.expected = common_prefix(checkpoint.tokens, prefix)
+
+    def shrink(self, nbytes: int, pinned: Checkpoint | None = None) -> None:
+        while self.nbytes > nbytes:
+            others = (checkpoint for checkpoint in self._entries if checkpoint is not pinned)
+            cheapest = min(others, key=self._credit_of, default=None)
+            if cheapest is None:
+                return
+            self._evict(cheapest)
+
+    def _shrink_to_share(self) -> None:
+        older, spared = list(self._entries), 0
+        while older:
+            entry = self._entries[older[-1]]
+            size = entry.nbytes + sum(mark.nbytes for mark in entry.marks)
+            if spared and spared + size > self.limits.share // 2:
+                break
+            spared += size
+            older.pop()
+        for checkpoint in sorted(older, key=self._credit_of)[:-1]:
+            if self.nbytes - spared <= self.limits.share:
+                return
+            self._evict(checkpoint)
+
+    def _can_replace(self, new: Checkpoint, old: Match) -> bool:
+        useful = old.checkpoint.useful
+        return new.cache.resumable(useful) >= old.checkpoint.cache.resumable(useful)
+
+    def _absorb(self, new: Checkpoint, old: Match) -> None:
+        own = set(new.cache.marks)
+        for position, mark in old.checkpoint.cache.marks.items():
+            if position <= old.common:
+                new.cache.marks.setdefault(position, mark)
+        new.thin(self.limits.marks, own)
+        new.borrowed = min(new.borrowed, old.checkpoint.borrowed)
+        self._waste(old.checkpoint, 0)
+        self._remove(old.checkpoint)
+
+    def _credit(self, checkpoint: Checkpoint, tokens_used: int) -> None:
+        entry = self._entries[checkpoint]
+        cost = max(1, min(tokens_used, checkpoint.useful - checkpoint.borrowed))
+        entry.credit = max(entry.credit, self._floor + cost)
+
+    def _credit_of(self, checkpoint: Checkpoint) -> int:
+        return self._entries[checkpoint].credit
+
+    def _evict(self, checkpoint: Checkpoint) -> None:
+        least = min(entry.credit for entry in self._entries.values())
+        self._floor = max(self._floor, least)
+        self._waste(checkpoint, 0)
+        self._remove(checkpoint)
+
+    def _waste(self, checkpoint: Checkpoint, position: int) -> None:
+        start = checkpoint.prefetched_from
+        if start is not None:
+            self.prefetched_wasted += checkpoint.cache.length - max(start, position)
+            checkpoint.prefetched_from = start if start < position else None
+
+    def _remove(self, checkpoint: Checkpoint) -> None:
+        entry = self._entries.pop(checkpoint)
+        self.nbytes -= entry.nbytes
+        for mark in entry.marks:
+            self._mark_users[mark] -= 1
+            if not self._mark_users[mark]:
+                del self._mark_users[mark]
+                self.nbytes -= mark.nbytes

@@ -1,0 +1,67 @@
+"""Tells a model's control tokens from its words, and finds those that close a turn."""
+
+import re
+
+from ds4.chat.output.thinking import Style
+from ds4.chat.prompt import probes
+from ds4.chat.prompt.capabilities import TemplateCapabilities
+from ds4.chat.prompt.escaping import Shield
+from ds4.chat.prompt.template import Template
+from ds4.chat.tokenizer import Tokenizer
+
+_BARRED = re.compile("<[|｜].*[|｜]>")
+_TESTED_BY_TEMPLATES = ("<tool_response>", "</tool_response>")
+
+
+def reply_markers(style: Style | None, habits: TemplateCapabilities) -> list[str]:
+    """The markup that a model writes inside a reply."""
+    markers = [style.open, style.close, style.end(may_call=False)] if style else []
+    return markers + list(habits.tools.format.markers if habits.tools else ())
+
+
+def control_spellings(
+    tokenizer: Tokenizer, template: Template, style: Style | None, habits: TemplateCapabilities
+) -> set[str]:
+    """Vendors leave many control tokens unflagged, and add plain words such as HTML tags too."""
+    used = "".join([template.source, habits.sample, *reply_markers(style, habits)])
+    spellings = {
+        text
+        for text in tokenizer.added
+        if text in tokenizer.special
+        or _BARRED.fullmatch(text)
+        or (text in used and _is_markup(text))
+    }
+    # Templates search messages for these, whether or not they are tokens.
+    searched = [*_TESTED_BY_TEMPLATES, *((style.open, style.close) if style else ())]
+    return spellings | {text for text in searched if text in template.source}
+
+
+def turn_ends(
+    template: Template, shield: Shield, style: Style | None, habits: TemplateCapabilities
+) -> list[str]:
+    """The tokens with which the template closes an answer or a call, and that do nothing else."""
+    ends = []
+    if first := shield.any_control.match(habits.ending.lstrip()):
+        ends.append(first[0])
+    if habits.tools:
+        ending = habits.tools.ending.rstrip()
+        inside = "".join(habits.tools.format.markers)
+        # A template may add the tokenizer's end token after the one that the model writes.
+        ends += [text for text in shield.any_control.findall(ending) if text not in inside][:1]
+
+    # The token nearest before a message's text opens that message.
+    chat = template.probe([probes.user(), probes.assistant(), probes.user(probes.FOLLOW_UP)])
+    openers = [
+        control
+        for text in (probes.QUESTION, probes.ANSWER)
+        for control in shield.any_control.findall(chat.partition(text)[0])[-1:]
+    ]
+    # A default system message can end right before a header that is plain text.
+    if len(set(shield.any_control.findall(chat))) == 1:
+        openers = []
+    inside = "".join(reply_markers(style, habits))
+    return [end for end in ends if end not in inside and end not in openers]
+
+
+def _is_markup(text: str) -> bool:
+    return text[0] in "<[｜" and text[-1] in ">]｜"

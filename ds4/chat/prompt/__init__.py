@@ -1,0 +1,1 @@
+"""Turns a conversation into tokens with the model's template. Start at `rendering`."""

@@ -1,0 +1,124 @@
+"""Turns messages and tools into the shielded dictionaries that a template takes."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from pydantic_core import from_json
+
+from ds4.chat.conversation import Message, Tool
+from ds4.chat.prompt.capabilities import TemplateCapabilities, ToolCapabilities
+from ds4.chat.prompt.escaping import Shield
+from ds4.chat.prompt.replay import CallMemory, Replay, placeholder
+from ds4.chat.prompt.template import Entry
+from ds4.chat.tokenizer import whole_characters
+
+_DEEPEST_ARGUMENTS = 64
+"""Templates recurse into arguments. Deeper ones, from a model stuck on "[", stay text."""
+
+
+def tool_entry(tool: Tool) -> Entry:
+    parameters = tool.parameters or {"type": "object", "properties": {}}
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+class Entries:
+    """The messages of one conversation, in order."""
+
+    def __init__(
+        self, habits: TemplateCapabilities, shield: Shield, memory: CallMemory | None
+    ) -> None:
+        self._habits, self._shield, self._memory = habits, shield, memory
+        self._call_count = 0
+        self._calls: dict[str | None, Entry] = {}
+        self.replays: list[Replay] = []
+        """What to put in place of each placeholder."""
+
+    def convert(self, messages: Iterable[Message]) -> list[Entry]:
+        return [self._entry(message) for message in messages]
+
+    def _entry(self, message: Message) -> Entry:
+        protect = self._shield.protect
+        if message.tool_calls and self._habits.tools:
+            return self._calling(message, self._habits.tools)
+        entry: Entry = {"role": message.role, "content": protect(message.content)}
+        if message.name:
+            entry["name"] = protect(message.name)
+        if message.role == "tool" and self._habits.tools:
+            id = message.tool_call_id or ""
+            if call := self._calls.get(id):
+                entry.update(tool_call_id=call["id"], name=call["function"]["name"])
+            else:
+                format, name = self._habits.tools.format, message.name or ""
+                entry["tool_call_id"] = protect(format.history_id(id, name, self._call_count))
+        if message.role == "assistant" and message.reasoning:
+            self._add_reasoning(entry, protect(message.reasoning))
+        return entry
+
+    def _calling(self, message: Message, habits: ToolCapabilities) -> Entry:
+        protect = self._shield.protect
+        replay = self._memory.recall(message) if self._memory else None
+        if not habits.text_with_calls:
+            thoughts = filter(None, (message.reasoning, message.content))
+            message = replace(message, content="", reasoning="\n\n".join(thoughts))
+
+        number = len(self.replays)
+        reasoning = protect(message.reasoning or "")
+        if replay:
+            self.replays.append(replay)
+            reasoning = placeholder(number, "thought") if replay.from_thought else reasoning
+        calls = []
+        for rank, call in enumerate(message.tool_calls):
+            if replay:
+                first = placeholder(number, "first") if rank == 0 else ""
+                last = placeholder(number, "last") if rank == len(message.tool_calls) - 1 else ""
+                arguments: Any = {"_": first + last}
+            else:
+                arguments = self._shield.protect_all(_parse_arguments(call.arguments))
+            if habits.arguments_as_text:
+                arguments = json.dumps(arguments, ensure_ascii=False)
+            id = habits.format.history_id(call.id, call.name, self._call_count)
+            function = {"name": protect(call.name), "arguments": arguments}
+            calls.append({"id": protect(id), "type": "function", "function": function})
+            self._calls[call.id] = calls[-1]
+            self._call_count += 1
+
+        content = protect(message.content) or habits.no_text
+        entry = {"role": "assistant", "content": content, "tool_calls": calls}
+        if reasoning:
+            self._add_reasoning(entry, reasoning)
+        return entry
+
+    def _add_reasoning(self, entry: Entry, reasoning: str) -> None:
+        if self._habits.reasoning_in_parts:
+            entry["content"] = [
+                {"type": "thinking", "thinking": reasoning},
+                {"type": "text", "text": entry["content"] or ""},
+            ]
+        else:
+            entry.update(reasoning_content=reasoning, reasoning=reasoning, thinking=reasoning)
+
+
+def _parse_arguments(text: str) -> dict[str, Any]:
+    """A call that a limit cut keeps as much as it had."""
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        value = text
+    except ValueError:
+        try:
+            value = from_json(whole_characters(text), allow_partial="trailing-strings")
+        except ValueError:
+            value = text.strip() or {}
+    if _is_deeper(value, _DEEPEST_ARGUMENTS):
+        value = text
+    return value if isinstance(value, dict) else {"arguments": value}
+
+
+def _is_deeper(value: object, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper(item, levels - 1) for item in items)

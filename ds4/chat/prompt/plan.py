@@ -1,0 +1,41 @@
+"""A prompt, and what it means for the reply that follows it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ds4.chat.conversation import Tool
+from ds4.chat.grammar.constraint import Rules
+from ds4.chat.output.thinking import Style
+from ds4.chat.tools.base import CallFormat
+
+Start = Literal["fresh", "thinking", "answering"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyPlan:
+    """The default is plain text."""
+
+    start: Start = "answering"
+    style: Style | None = None
+    open_thought: str = ""
+    """The prompt from its opening marker on, if it ends inside a thought."""
+    continues: bool = False
+    """The prompt ends with the client's own start of the reply."""
+    budget: int | None = None
+    calls: CallFormat | None = None
+    """None if no tool may be called."""
+    tools: tuple[Tool, ...] = ()
+    single_call: bool = False
+    json_answer: bool = False
+    rules: Rules | None = None
+    end_text: str = ""
+    """Ends the turn, for a template whose closing marker is no token."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    text: str
+    marks: tuple[int, ...] = ()
+    """Ascending token positions where later prompts are likely to leave this one."""
+    plan: ReplyPlan = field(default=ReplyPlan(), repr=False, compare=False)

@@ -1,0 +1,164 @@
+"""Renders one chat, and the chats that may follow it, as shielded text."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from ds4.chat.conversation import Chat, Message
+from ds4.chat.dialect import Dialect
+from ds4.chat.prompt.entries import Entries, tool_entry
+from ds4.chat.prompt.plan import Start
+from ds4.chat.prompt.replay import CallMemory, splice
+from ds4.chat.prompt.roles import arrange, split_inline_reasoning
+from ds4.chat.prompt.template import Entry
+from ds4.errors import RequestError
+
+_RESERVED_OPTIONS = ("messages", "conversation", "tools", "chat_template", "tokenize")
+_CONTINUE_HERE = "ContinueHere"
+
+
+@dataclass(frozen=True)
+class Opening:
+    """A whole prompt, and where in the reply it ends."""
+
+    text: str
+    start: Start
+    open_thought: str = ""
+    written: Message | None = None
+    """The client's own start of the reply."""
+
+
+class Draft:
+    def __init__(
+        self, dialect: Dialect, memory: CallMemory, chat: Chat, *, think: bool, now: datetime
+    ) -> None:
+        _check(chat, dialect)
+        self._dialect, self._now = dialect, now
+        thinker, wish = dialect.thinker, chat.thinking
+        self.think = (think if wish.enabled is None else wish.enabled) and wish.budget != 0
+
+        # Tools that may not be called stay in the prompt where they can, to keep it cached.
+        forbidden = chat.tool_choice.mode == "none"
+        self.tools = () if forbidden and dialect.call_token is None else chat.tools
+        self.may_call = bool(chat.tools) and not forbidden
+        self._tools = dialect.shield.protect_all([tool_entry(tool) for tool in self.tools])
+
+        self._options = dialect.shield.protect_all(chat.template_options)
+        for switch in ("thinking", "reasoning_effort"):
+            self._options.pop(switch, None)
+        effort = wish.effort if self.think or thinker.has_switch else "minimal"
+        if effort and effort in thinker.efforts:
+            self._options["reasoning_effort"] = thinker.efforts[effort]
+
+        messages = list(chat.messages)
+        if thinker.style:
+            messages = [split_inline_reasoning(message, thinker.style) for message in messages]
+        self._written = messages.pop() if chat.continue_last else None
+        self.messages = arrange(messages, dialect.habits, self._tool_guide())
+        self._convert(memory)
+
+    def opening(self) -> Opening:
+        style, written = self._dialect.thinker.style, self._written
+        if written and written.content:
+            # The text goes in afterwards, so that the template cannot trim its end.
+            turn = self._entries([replace(written, content=_CONTINUE_HERE)])
+            text, found, _ = self._render(turn, open_reply=False).rpartition(_CONTINUE_HERE)
+            if not found:
+                raise RequestError("the model's chat template cannot continue a reply", "messages")
+            return Opening(text + self._protect(written.content), "answering", written=written)
+
+        text = self._render([])
+        if style is None:
+            return Opening(text, "fresh")
+        is_open = text.rstrip().endswith(style.open)
+        if written and written.reasoning:
+            if (off := text.rfind(style.open)) >= 0 and text.rstrip().endswith(style.close):
+                text = text[:off]
+            text += ("" if is_open else style.open) + self._protect(written.reasoning)
+            return Opening(text, "thinking", written=written)
+        thinker = self._dialect.thinker
+        if not self.think and (is_open or (thinker.thinks and not thinker.has_switch)):
+            if not text.rstrip().endswith(style.close):
+                text += ("" if is_open else style.open) + style.end(may_call=self.may_call)
+            in_answer = bool(style.answer_header) and not self.may_call
+            return Opening(text, "answering" if in_answer else "fresh")
+        if is_open:
+            return Opening(text, "thinking", text[text.rfind(style.open) :])
+        return Opening(text, "fresh")
+
+    def followed_by(self, *messages: Message) -> str:
+        return self._render(self._entries(messages))
+
+    def restarted_with(self, message: Message) -> str:
+        """Another chat with the same system message and tools."""
+        system = [entry for entry in self._history[:1] if entry["role"] == "system"]
+        return self._run_template([*system, *self._entries([message])], open_reply=True)
+
+    def _tool_guide(self) -> str | None:
+        habits = self._dialect.habits.tools
+        if not self.tools or habits is None:
+            return None
+        if habits.lists_tools:
+            return "" if habits.lists_only_in_system else None
+        # The example goes in after shielding, because its markers are meant as tokens.
+        listing = "\n".join(
+            json.dumps(tool_entry(tool)["function"], ensure_ascii=False) for tool in self.tools
+        )
+        return f"## Tools\n\nYou can call these tools:\n\n{listing}\n\nWrite calls in this form:"
+
+    def _convert(self, memory: CallMemory | None) -> None:
+        entries = Entries(self._dialect.habits, self._dialect.shield, memory)
+        self._history, self._replays = entries.convert(self.messages), entries.replays
+        habits = self._dialect.habits.tools
+        if self.tools and habits and not habits.lists_tools:
+            example = habits.format.example("tool_name", "parameter", "value", "0" * 9)
+            self._history[0]["content"] += f"\n\n{example}"
+
+    def _entries(self, messages: Sequence[Message]) -> list[Entry]:
+        return Entries(self._dialect.habits, self._dialect.shield, None).convert(messages)
+
+    def _protect(self, text: str) -> str:
+        return self._dialect.shield.protect(text)
+
+    def _render(self, more: list[Entry], *, open_reply: bool = True) -> str:
+        dialect = self._dialect
+        text = self._run_template(self._history + more, open_reply=open_reply)
+        if not self._replays or dialect.habits.tools is None:
+            return text
+        opener = dialect.thinker.style.open if dialect.thinker.style else ""
+        format = dialect.habits.tools.format
+        if spliced := splice(text, self._replays, format, dialect.call_ending, opener):
+            return spliced
+        self._convert(None)
+        return self._render(more, open_reply=open_reply)
+
+    def _run_template(self, entries: list[Entry], *, open_reply: bool) -> str:
+        return self._dialect.template.render(
+            entries,
+            self._tools,
+            think=self.think,
+            now=self._now,
+            open_reply=open_reply,
+            options=self._options,
+        )
+
+
+def _check(chat: Chat, dialect: Dialect) -> None:
+    choice = chat.tool_choice
+    if not chat.messages:
+        raise RequestError("messages must not be empty", "messages")
+    if chat.tools and choice.mode != "none" and dialect.habits.tools is None:
+        raise RequestError("this model's chat template has no tool calls that ds4 knows", "tools")
+    if choice.mode == "required" and not chat.tools:
+        raise RequestError("tool_choice asks for a call, but there are no tools", "tool_choice")
+    if choice.name is not None and all(tool.name != choice.name for tool in chat.tools):
+        raise RequestError(f"tool_choice names {choice.name!r}, which is no tool", "tool_choice")
+    if chat.continue_last:
+        if chat.messages[-1].role != "assistant" or chat.messages[-1].tool_calls:
+            raise RequestError("only an assistant's text can be continued", "messages")
+        if choice.mode == "required":
+            raise RequestError("a continued reply cannot be forced to call a tool", "tool_choice")
+    for name in _RESERVED_OPTIONS:
+        if name in chat.template_options:
+            raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")

@@ -1,0 +1,132 @@
+"""Puts tool calls back into later prompts exactly as they were sampled.
+
+A template writes a call in its own spacing and key order, and clients reorder keys. Either
+would end the cached prefix at the call. So the template gets a placeholder, and the stretch it
+makes of that is replaced with the sampled tokens.
+"""
+
+import json
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ds4.chat.conversation import Message, ToolCall
+from ds4.chat.prompt.escaping import Shield
+from ds4.chat.tokenizer import Tokenizer
+from ds4.chat.tools.base import CallFormat
+
+_CAPACITY = 1_000_000
+"""Tokens remembered in all."""
+
+
+@dataclass(frozen=True)
+class SampledTurn:
+    message: Message
+    tokens: Sequence[int]
+    open_thought: str
+    """The part of the thought that was in the prompt."""
+    thought_offset: int | None
+    calls_offset: int
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Shielded text to put in place of a placeholder."""
+
+    calls: str
+    from_thought: str | None
+    """The thought, the text and the calls. None unless the client sent all of them back."""
+
+
+class CallMemory:
+    """The latest turns that called tools, by their first call's id."""
+
+    def __init__(self, tokenizer: Tokenizer, shield: Shield, capacity: int = _CAPACITY) -> None:
+        self._tokenizer, self._shield, self._capacity = tokenizer, shield, capacity
+        self._turns: OrderedDict[str, SampledTurn] = OrderedDict()
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def remember(self, turn: SampledTurn) -> None:
+        with self._lock:
+            self._turns[turn.message.tool_calls[0].id] = turn
+            self._size += len(turn.tokens)
+            while self._size > self._capacity:
+                self._size -= len(self._turns.popitem(last=False)[1].tokens)
+
+    def recall(self, message: Message) -> Replay | None:
+        """None if the calls are unknown, or the client changed what they mean."""
+        id = message.tool_calls[0].id
+        with self._lock:
+            if (turn := self._turns.get(id)) is None:
+                return None
+            self._turns.move_to_end(id)
+        sampled = turn.message
+        if list(map(_meaning, sampled.tool_calls)) != list(map(_meaning, message.tool_calls)):
+            return None
+        pieces = list(map(self._tokenizer.token_bytes, turn.tokens))
+        try:
+            text = b"".join(pieces).decode()
+        except UnicodeDecodeError:
+            return None
+
+        def tail(offset: int) -> str:
+            skip, index = len(text[:offset].encode()), 0
+            while skip > 0:
+                skip -= len(pieces[index])
+                index += 1
+            straddling = pieces[index - 1][skip:].decode(errors="replace") if skip else ""
+            return straddling + self._shield.spell(turn.tokens[index:])
+
+        echoed = (
+            sampled.reasoning == (message.reasoning or "").strip()
+            and sampled.content.strip() == message.content.strip()
+        )
+        if echoed and turn.thought_offset is not None:
+            return Replay(tail(turn.calls_offset), turn.open_thought + tail(turn.thought_offset))
+        return Replay(tail(turn.calls_offset), None)
+
+
+def placeholder(number: int, part: str) -> str:
+    """No message can hold this, because the shield rewrites its brackets."""
+    return f"\ufdd1{part}{number}\ufdd1"
+
+
+def splice(
+    text: str, replays: Sequence[Replay], format: CallFormat, ending: str, opener: str
+) -> str | None:
+    """Replaces each placeholder turn. None if the template wrote one in an unforeseen way.
+
+    `ending` follows the last call's value, and `opener` opens a thought.
+    """
+    parts, cursor = [], 0
+    for number, replay in enumerate(replays):
+        first = text.find(placeholder(number, "first"), cursor)
+        last = text.find(placeholder(number, "last") + ending, first)
+        start = format.calls_start(text, cursor, first)
+        if min(first, last, start) < 0 or ending in text[start:first]:
+            return None
+        sampled = replay.calls
+        thought = text.find(placeholder(number, "thought"), cursor, start)
+        if thought >= 0 and replay.from_thought:
+            start, sampled = text.rfind(opener, cursor, thought), replay.from_thought
+            if start < 0 or text[start + len(opener) : thought].strip():
+                return None
+        parts += [text[cursor:start], sampled]
+        cursor = last + len(placeholder(number, "last") + ending)
+    return "".join([*parts, text[cursor:]])
+
+
+def _meaning(call: ToolCall) -> tuple[str, str]:
+    try:
+        # JavaScript clients write 1.0 back as 1.
+        value = json.loads(call.arguments, parse_float=_plain_number)
+        return call.name, json.dumps(value, sort_keys=True)
+    except (ValueError, RecursionError):
+        return call.name, call.arguments
+
+
+def _plain_number(text: str) -> float:
+    number = float(text)
+    return int(number) if number.is_integer() else number

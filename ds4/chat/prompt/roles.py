@@ -1,0 +1,107 @@
+"""Rearranges a conversation into one that the template accepts, losing no text."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import takewhile
+
+from ds4.chat.conversation import Message
+from ds4.chat.output.thinking import THINK_TAGS, Style
+from ds4.chat.prompt.capabilities import TemplateCapabilities
+
+
+def arrange(
+    messages: Sequence[Message], habits: TemplateCapabilities, tool_guide: str | None
+) -> list[Message]:
+    """`tool_guide` joins the system message. Even an empty one makes sure that there is one."""
+    leading = list(takewhile(lambda message: message.role == "system", messages))
+    rest = list(messages[len(leading) :])
+    if not habits.late_system:
+        rest = [replace(each, role="user") if each.role == "system" else each for each in rest]
+    if habits.tools is None:
+        rest = list(map(_without_tools, rest))
+    elif not habits.tools.parallel:
+        rest = list(_one_call_at_a_time(rest))
+
+    rules = _join(*(message.content for message in leading), tool_guide or "")
+    head = [Message("system", rules)] if leading or tool_guide is not None else []
+    if head and not habits.system:
+        head = []
+        if rest and rest[0].role == "user":
+            rest[0] = replace(rest[0], content=_join(rules, rest[0].content))
+        else:
+            rest.insert(0, Message("user", rules))
+    return head + (_alternating(rest) if habits.alternates else rest)
+
+
+def split_inline_reasoning(message: Message, style: Style) -> Message:
+    """Moves reasoning that a client sent back in tags, at the start of the content."""
+    if message.role == "assistant":
+        content = message.content.lstrip()
+        for tags in (style, THINK_TAGS):
+            if content.startswith(tags.open):
+                thought, closed, answer = content[len(tags.open) :].partition(tags.close)
+                reasoning = message.reasoning or (thought.strip() if closed else thought.lstrip())
+                return replace(message, reasoning=reasoning, content=answer.lstrip())
+    return message
+
+
+def _without_tools(message: Message) -> Message:
+    """Keeps another model's tool loop readable."""
+    if message.role == "tool":
+        return Message("user", message.content)
+    calls = [
+        f'{{"name": {json.dumps(call.name)}, "arguments": {call.arguments or "{}"}}}'
+        for call in message.tool_calls
+    ]
+    return replace(message, content=_join(message.content, *calls), tool_calls=())
+
+
+def _one_call_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
+    index = 0
+    while index < len(messages):
+        message = messages[index]
+        index += 1
+        if len(message.tool_calls) < 2:
+            yield message
+            continue
+        results = []
+        while index < len(messages) and messages[index].role == "tool":
+            results.append(messages[index])
+            index += 1
+        ranks = {call.id: rank for rank, call in enumerate(message.tool_calls)}
+        results.sort(key=lambda result: ranks.get(result.tool_call_id or "", len(ranks)))
+        for rank, call in enumerate(message.tool_calls):
+            yield replace(message if rank == 0 else Message("assistant"), tool_calls=(call,))
+            yield from results[rank : rank + 1]
+        yield from results[len(message.tool_calls) :]
+
+
+def _alternating(messages: Sequence[Message]) -> list[Message]:
+    runs: list[list[Message]] = []
+    for message in messages:
+        last = runs[-1][-1] if runs else None
+        if message.role == "assistant" and not message.content and not message.tool_calls:
+            continue
+        if last is None and message.role == "assistant":
+            runs += [[Message("user")], [message]]
+        elif last and _same_turn(last, message):
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return [
+        replace(
+            run[0], content=_join(*(each.content for each in run)), tool_calls=run[-1].tool_calls
+        )
+        for run in runs
+    ]
+
+
+def _same_turn(last: Message, message: Message) -> bool:
+    if message.role == "user":
+        return last.role in ("user", "tool")
+    return message.role == last.role == "assistant" and not last.tool_calls
+
+
+def _join(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text)

@@ -1,0 +1,44 @@
+"""Which classes build a model: mlx-lm's, or ours. This is the hook that its loader calls."""
+
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.utils import _get_classes
+
+from ds4.model.architectures.deepseek_v4 import config as v4_config
+from ds4.model.architectures.deepseek_v4 import model as v4_model
+
+
+def model_classes(config: dict[str, Any]) -> tuple[Any, Any]:
+    """The model's class, and that of its arguments."""
+    if config["model_type"] == v4_config.MODEL_TYPE:
+        return v4_model.Model, v4_config.ModelArgs
+    model_class, arguments_class = _get_classes(config)
+    if config["model_type"] != "gpt2":
+        return model_class, arguments_class
+
+    def build(arguments: Any) -> Any:
+        model = model_class(arguments)
+        sanitize = model.sanitize
+        model.sanitize = lambda weights: sanitize(_bare_gpt2_weights(weights))
+        return model
+
+    return build, arguments_class
+
+
+def loader_config(config: dict[str, Any]) -> dict[str, Any]:
+    """config.json as mlx-lm's loader must see it."""
+    if config.get("model_type") != v4_config.MODEL_TYPE:
+        return config
+    # With no module named here, the loader reads each one's format off its tensors. That serves
+    # DeepSeek's FP4 and FP8, and mixed conversions whatever they call their modules.
+    return config | {"quantization": {"group_size": 32, "bits": 8}}
+
+
+def _bare_gpt2_weights(weights: dict[str, mx.array]) -> dict[str, mx.array]:
+    """mlx-lm knows GPT-2's names only as saved without the head, which repeats the embedding."""
+    return {
+        name.removeprefix("transformer."): array
+        for name, array in weights.items()
+        if not name.endswith(("lm_head.weight", ".attn.masked_bias"))
+    }

@@ -1,0 +1,190 @@
+"""What an unmodified mlx-lm model is handed in place of its caches during a packed pass.
+
+Tokens are packed as [rows, 1], so everything that treats tokens apart runs once for all
+sequences. Only the mixing of tokens runs per sequence, on each sequence's own stock cache.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models.cache import CacheList, KVCache, RotatingKVCache
+
+from ds4.kernels.ops import Ops, Segment
+from ds4.model.forward.span import Span
+from ds4.model.state.layer_state import State
+from ds4.model.state.quantized import QuantizedCache
+
+
+class Batch:
+    """The layout of one pass. A lone chain keeps the stock layout, [1, rows]."""
+
+    def __init__(self, spans: Sequence[Span], ops: Ops, routes: bool) -> None:
+        self.spans = spans
+        self.ops = ops
+        self.routes = routes
+        self.branches = any(span.parents for span in spans)
+        self.packed = len(spans) > 1 or self.branches
+        self.bounds = list(pairwise(accumulate((len(span) for span in spans), initial=0)))
+        self.counts = [end - start for start, end in self.bounds]
+        self.offset: int | mx.array = spans[0].cache.length
+        if self.packed:
+            self.offset = mx.array(
+                [span.cache.length + depth for span in spans for depth in span.depths()]
+            )
+        self.captured: dict[int, list[State]] = {}
+        """A recurrent layer's state at each of its span's stops, by the id of its cache."""
+        self._tree_masks: dict[tuple[int, int | None], mx.array] = {}
+
+    def tree_mask(self, index: int, window: int | None) -> mx.array:
+        """Lets each row of that span see the cache, its ancestors and itself."""
+        if (index, window) not in self._tree_masks:
+            span = self.spans[index]
+            before, depths = span.cache.length, mx.array(list(span.depths()))
+            own = [[row in lineage for row in range(len(span))] for lineage in span.lineages()]
+            mask = mx.concatenate([mx.ones((len(span), before), mx.bool_), mx.array(own)], axis=1)
+            if window is not None:
+                mask &= depths[:, None] - mx.concatenate([mx.arange(-before, 0), depths]) < window
+            self._tree_masks[index, window] = mask
+        return self._tree_masks[index, window]
+
+    def views(self) -> list["LayerView | None"]:
+        layers = zip(*(span.cache.layers for span in self.spans), strict=True)
+        return [None if caches[0] is None else LayerView(self, caches) for caches in layers]
+
+    def split(self, packed: mx.array, axis: int) -> list[mx.array]:
+        """Each span's rows, moved from the batch axis to the sequence axis `axis`."""
+        if not self.packed:
+            return [packed]
+        cuts = [start for start, _ in self.bounds[1:]]
+        parts = mx.split(packed, cuts) if cuts else [packed]
+        return [part if part.shape[0] == 1 else part.swapaxes(0, axis) for part in parts]
+
+    def join(self, parts: Sequence[mx.array]) -> mx.array:
+        """The inverse of `split` for hidden states."""
+        return mx.concatenate(list(parts), axis=1).swapaxes(0, 1) if self.packed else parts[0]
+
+
+@dataclass(frozen=True, slots=True)
+class Masks:
+    """Stands in for a mask. A model that computes with its mask fails on it, and is not packed."""
+
+    each: list[Any]
+    window: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Routed:
+    """Stands in for keys on their way from the cache to the attention function."""
+
+    batch: Batch
+    buffers: list[tuple[mx.array, mx.array, int]]
+    ring: int | None
+
+    def attend(
+        self, queries: mx.array, scale: float, masks: Masks, sinks: mx.array | None
+    ) -> mx.array:
+        window = masks.window or self.ring
+        if self.ring and window != self.ring:
+            raise NotImplementedError("a window that is not the size of its ring")
+        segments = [
+            Segment(end - start, *buffers, None if self.ring and end - start == 1 else window)
+            for (start, end), buffers in zip(self.batch.bounds, self.buffers, strict=True)
+        ]
+        if self.batch.branches:
+            return self._attend_trees(queries, segments, scale, sinks)
+        return self.batch.ops.attend(queries, segments, scale, sinks)
+
+    def _attend_trees(
+        self, queries: mx.array, segments: list[Segment], scale: float, sinks: mx.array | None
+    ) -> mx.array:
+        batch, outputs = self.batch, []
+        for index, (own, segment) in enumerate(zip(batch.split(queries, 2), segments, strict=True)):
+            if batch.spans[index].parents is None:
+                outputs.append(batch.ops.attend(own, [segment], scale, sinks))
+                continue
+            mask = batch.tree_mask(index, segment.window)
+            outputs.append(batch.ops.attend_masked(own, segment, mask, scale, sinks))
+        return mx.concatenate(outputs, axis=2).swapaxes(0, 2)
+
+
+@dataclass(frozen=True, slots=True)
+class RoutedQuantized:
+    """The same for quantized caches, each of which attends over its own codes."""
+
+    batch: Batch
+    caches: Sequence[QuantizedCache]
+
+    def attend(
+        self, queries: mx.array, scale: float, masks: Masks, sinks: mx.array | None
+    ) -> mx.array:
+        batch, outputs = self.batch, []
+        for index, own in enumerate(batch.split(queries, 2)):
+            is_tree = batch.spans[index].parents is not None
+            mask = batch.tree_mask(index, masks.window) if is_tree else masks.each[index]
+            outputs.append(self.caches[index].attend(own, scale, mask, sinks))
+        return mx.concatenate(outputs, axis=2).swapaxes(0, 2) if batch.packed else outputs[0]
+
+
+class LayerView:
+    """One layer's caches, one for each span."""
+
+    __slots__ = ("batch", "caches", "offset", "routed")
+    # Without this, `__getitem__` would make a view iterable.
+    __iter__ = None
+
+    def __init__(self, batch: Batch, caches: Sequence[Any]) -> None:
+        self.batch = batch
+        self.caches = caches
+        self.offset = batch.offset
+        kind = type(caches[0])
+        self.routed = batch.routes and (
+            kind in (KVCache, QuantizedCache) or (kind is RotatingKVCache and caches[0].keep == 0)
+        )
+        """Whether the layer's projections stay batched, with only attention run per sequence."""
+
+    def __getitem__(self, index: int) -> "LayerView":
+        if not isinstance(self.caches[0], CacheList):
+            raise NotImplementedError("recurrent state used outside its mixer")
+        return LayerView(self.batch, [cache[index] for cache in self.caches])
+
+    def make_mask(self, _rows: int, **options: Any) -> Masks:
+        pairs = zip(self.caches, self.batch.spans, strict=True)
+        each = [cache.make_mask(len(span), **options) for cache, span in pairs]
+        return Masks(each, options.get("window_size"))
+
+    def update_and_fetch(
+        self, keys: mx.array, values: mx.array
+    ) -> tuple[Routed | RoutedQuantized, None]:
+        if not self.routed:
+            raise NotImplementedError("a cache updated outside its mixer")
+        if all(map(_has_room, self.caches, self.batch.counts)):
+            return self._append(keys, values), None
+        split = self.batch.split
+        if type(self.caches[0]) is QuantizedCache:
+            for cache, *own in zip(self.caches, split(keys, 2), split(values, 2), strict=True):
+                cache.append(*own)
+            return RoutedQuantized(self.batch, self.caches), None
+        buffers = []
+        for cache, *own in zip(self.caches, split(keys, 2), split(values, 2), strict=True):
+            live, _ = cache.update_and_fetch(*own)
+            buffers.append((cache.keys, cache.values, live.shape[2]))
+        return Routed(self.batch, buffers, getattr(self.caches[0], "max_size", None)), None
+
+    def _append(self, keys: mx.array, values: mx.array) -> Routed:
+        """What each stock cache would do, in two ops for the whole batch."""
+        caches, counts, ops = self.caches, self.batch.counts, self.batch.ops
+        starts = [cache.offset for cache in caches]
+        ops.write_rows(keys, [cache.keys for cache in caches], starts, counts)
+        ops.write_rows(values, [cache.values for cache in caches], starts, counts)
+        for cache, count in zip(caches, counts, strict=True):
+            cache.offset += count
+        return Routed(self.batch, [(c.keys, c.values, c.offset) for c in caches], None)
+
+
+def _has_room(cache: Any, rows: int) -> bool:
+    if type(cache) is not KVCache or cache.keys is None:
+        return False
+    return bool(cache.offset + rows <= cache.keys.shape[2])

@@ -1,0 +1,119 @@
+"""Models from the Hugging Face hub, through its cache."""
+
+import glob
+import logging
+from pathlib import Path
+
+from huggingface_hub import (
+    errors,
+    get_cached_repo_tree,
+    is_offline_mode,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
+
+from ds4.errors import ModelError
+from ds4.model.fit import check_fit
+from ds4.model.source.config import head_kind, read_config, read_json
+from ds4.model.source.weight_files import INDEX, choose_weight_files, find_weight_files
+
+logger = logging.getLogger(__name__)
+
+_VOCABULARIES = ["tokenizer.json", "vocab.*", "tekken.json", "*.model", "*.tiktoken"]
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    INDEX,
+    *_VOCABULARIES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+]
+_IGNORED = [".*", "*/*.model", "*/*.py"]
+
+
+def fetch(name: str, trust_remote_code: bool, memory: int | None) -> Path:
+    """The model's folder in the cache. The network is used only if files are missing there."""
+    patterns = [*_SMALL_FILES, "*.py"] if trust_remote_code else _SMALL_FILES
+    cached = _usable_snapshot(name)
+    if cached and not _lacks_listed_files(name, cached, patterns):
+        return cached
+    try:
+        return _download(name, patterns, trust_remote_code, memory)
+    except ModelError:
+        raise
+    except Exception as error:
+        # The hub client lets the errors of its HTTP and transfer libraries through.
+        if not cached:
+            raise ModelError(_explain(name, error)) from error
+        logger.warning("Using an incomplete copy from the cache: %s", _explain(name, error))
+        return cached
+
+
+def _usable_snapshot(name: str) -> Path | None:
+    config = try_to_load_from_cache(name, "config.json")
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    try:
+        find_weight_files(folder)
+        # A head borrows its target's vocabulary.
+        if head_kind(read_json(Path(config))):
+            return folder
+    except ModelError:
+        return None
+    has_vocabulary = any(any(folder.glob(pattern)) for pattern in _VOCABULARIES)
+    return folder if has_vocabulary else None
+
+
+def _lacks_listed_files(name: str, folder: Path, patterns: list[str]) -> bool:
+    try:
+        listing = _listing(name, folder)
+    except errors.CachedRepoTreeNotFoundError:
+        # Older hub clients kept no listing.
+        return False
+    wanted = filter_repo_objects(listing, allow_patterns=patterns, ignore_patterns=_IGNORED)
+    return not all((folder / file).exists() for file in wanted)
+
+
+def _download(name: str, patterns: list[str], trust_remote_code: bool, memory: int | None) -> Path:
+    # Small files first, so that a model which cannot run is refused before its weights are fetched.
+    folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=_IGNORED))
+    sizes = _listing(name, folder)
+    weights = choose_weight_files(sizes, folder, name)
+    read_config(folder, trust_remote_code)
+    check_fit(name, sum(sizes[file] for file in weights), memory)
+    if absent := [file for file in weights if not (folder / file).exists()]:
+        logger.info("Downloading %s (%.2f GB)", name, sum(sizes[file] for file in absent) / 1e9)
+        snapshot_download(name, revision=folder.name, allow_patterns=list(map(glob.escape, absent)))
+    return folder
+
+
+def _listing(name: str, folder: Path) -> dict[str, int]:
+    """The size of each file in the repository, as the cache recorded it."""
+    return {file.path: file.size for file in get_cached_repo_tree(name, revision=folder.name)}
+
+
+def _explain(name: str, error: Exception) -> str:
+    if is_offline_mode():
+        return f"{name} is not a folder or wholly in the hub cache; unset HF_HUB_OFFLINE to get it"
+    if isinstance(error, errors.GatedRepoError):
+        return (
+            f"{name} is gated; ask for access at https://huggingface.co/{name}, "
+            "then run `hf auth login` or set HF_TOKEN"
+        )
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return (
+            f"{name} is neither a folder nor a model on the Hugging Face hub; "
+            "check the spelling, or set HF_TOKEN if it is private"
+        )
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+        return f"cannot save {name} ({error}); make room or set HF_HOME to another folder"
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+    detail = str(cause or error).strip().partition("\n")[0] or type(cause or error).__name__
+    return f"cannot download {name} ({detail}); check the network, or name a local folder"

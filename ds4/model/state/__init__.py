@@ -1,0 +1,1 @@
+"""The live cache: what each layer holds for one running sequence. Start at `cache`."""

@@ -1,0 +1,157 @@
+"""One sequence's live state: the model's own layer caches, and marks to go back to."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models.cache import CacheList
+
+from ds4.kernels.ops import Ops
+from ds4.model.state.layer_state import Rows, State, Stateful, arrays_in, capacity_for, wrap
+
+_MakeLayers = Callable[[], list[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Mark:
+    """What the window and recurrent layers held at a position. Immutable, so forks share it."""
+
+    position: int
+    states: tuple[State, ...]
+
+    def arrays(self) -> list[mx.array]:
+        return list(arrays_in(self.states))
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays())
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a sequence will need, known before anything is allocated for it."""
+
+    growing: tuple[tuple[int, int], ...]
+    """For each layer that only grows: bytes per row, and tokens per row."""
+    bounded: tuple[tuple[int, int], ...]
+    """For each window or recurrent layer: bytes per token, and the most tokens it holds."""
+
+    def row_bytes(self, tokens: int) -> int:
+        """The growing layers' rows, without spare capacity."""
+        return sum(size * (tokens // stride) for size, stride in self.growing)
+
+    def mark_bytes(self, tokens: int) -> int:
+        return sum(size * min(tokens, most) for size, most in self.bounded)
+
+    def cache_bytes(self, tokens: int) -> int:
+        grown = sum(size * capacity_for(tokens // stride + 1) for size, stride in self.growing)
+        return grown + self.mark_bytes(capacity_for(tokens + 1))
+
+
+class SequenceCache:
+    """Has one owner at a time, on the MLX thread."""
+
+    def __init__(self, make_layers: _MakeLayers, ops: Ops, make_head: _MakeLayers = list) -> None:
+        self._blank: Callable[[], SequenceCache]
+        self._blank = partial(SequenceCache, make_layers, ops, make_head)
+        self.layers = make_layers()
+        self.head_layers = make_head()
+        """A draft head's, which the model never sees."""
+        self.length = 0
+        self.marks: dict[int, Mark] = {}
+        parts = [wrap(cache, ops) for cache in _leaves(self.layers + self.head_layers)]
+        self.growing = [part for part in parts if isinstance(part, Rows)]
+        self.stateful: list[Stateful] = [part for part in parts if not isinstance(part, Rows)]
+
+    def arrays(self) -> list[mx.array]:
+        parts: list[Rows | Stateful] = [*self.growing, *self.stateful]
+        return [array for part in parts for array in part.arrays()]
+
+    @property
+    def nbytes(self) -> int:
+        """The live buffers, without the marks."""
+        return sum(array.nbytes for array in self.arrays())
+
+    def footprint(self) -> Footprint:
+        """Measured from the buffers, so the cache must have seen a token."""
+        return Footprint(
+            tuple((part.bytes_per_row(), part.stride) for part in self.growing),
+            tuple((part.bytes_per_token(), part.rows) for part in self.stateful),
+        )
+
+    def grow(self, tokens: int) -> None:
+        """Make room for a whole prompt. Left alone, a cache copies itself at every chunk."""
+        for rows in self.growing:
+            rows.grow(tokens)
+
+    def mark(self) -> Mark:
+        """Lazy: until it is evaluated, a mark makes the next write copy the windows."""
+        return Mark(self.length, tuple(part.snapshot() for part in self.stateful))
+
+    def resumable(self, limit: int) -> int:
+        """The furthest position up to `limit` that this cache can go on from."""
+        if limit >= self.length or not self.stateful:
+            return min(limit, self.length)
+        return max((position for position in self.marks if position <= limit), default=0)
+
+    def mark_at(self, position: int) -> Mark:
+        """The mark for a position that `resumable` gave."""
+        if not self.stateful:
+            return Mark(position, ())
+        if position == 0:
+            return self.sound_mark(0)
+        return self.marks[position] if position in self.marks else self._mark_at_end(position)
+
+    def sound_mark(self, limit: int) -> Mark:
+        """The furthest mark up to `limit` that does not rely on the live state."""
+        if not self.stateful:
+            return Mark(min(limit, self.length), ())
+        position = max((at for at in self.marks if at <= limit), default=0)
+        return self.marks.get(position) or self._blank().mark()
+
+    def rewind(self, mark: Mark) -> None:
+        for rows in self.growing:
+            rows.trim(mark.position)
+        for part, state in zip(self.stateful, mark.states, strict=True):
+            part.restore(state, mark.position)
+        self.length = mark.position
+        self.marks = {at: kept for at, kept in self.marks.items() if at <= mark.position}
+
+    def keep_rows(self, start: int, rows: Sequence[int]) -> None:
+        """Of the tokens from `start` on, keep only these. For a cache with no stateful layer."""
+        if rows[-1] >= len(rows):
+            sources = mx.array(list(rows)) + start
+            for buffer in self.arrays():
+                buffer[..., start : start + len(rows), :] = buffer[..., sources, :]
+        self.rewind(Mark(start + len(rows), ()))
+
+    def fork(self, mark: Mark) -> "SequenceCache":
+        """A copy that ends at the mark. This cache stays as it is."""
+        fork = self._blank()
+        for own, copied in zip(self.growing, fork.growing, strict=True):
+            if buffers := own.arrays():
+                copied.fill(*buffers, rows=own.rows_at(mark.position))
+        fork.marks = self.marks
+        fork.rewind(mark)
+        # While the copy is lazy it pins our buffers, and our next write would copy them too.
+        mx.async_eval(fork.arrays())
+        return fork
+
+    def keep(self, mark: Mark) -> None:
+        if self.stateful:
+            self.marks[mark.position] = mark
+            mx.async_eval(mark.arrays())
+
+    def _mark_at_end(self, position: int) -> Mark:
+        assert position == self.length, "a stateful cache resumes only at a mark or at its end"
+        return self.mark()
+
+
+def _leaves(caches: Sequence[Any]) -> Iterator[Any]:
+    for cache in caches:
+        if isinstance(cache, CacheList):
+            yield from _leaves(cache.caches)
+        elif cache is not None:
+            yield cache

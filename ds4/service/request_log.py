@@ -1,0 +1,107 @@
+"""One log line for each request, and the trace file. Only the trace holds users' text."""
+
+import json
+import logging
+import os
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, TextIO
+
+from ds4.chat.format import ChatFormat
+from ds4.errors import Ds4Error
+from ds4.service.choice import Choice
+from ds4.service.events import Failed, Finished
+from ds4.service.turn import Turn
+
+log = logging.getLogger(__name__)
+
+TRACE_VERSION = 1
+
+
+class RequestLog:
+    def __init__(self, chats: ChatFormat, trace: Path | None) -> None:
+        self._chats = chats
+        self._trace = None if trace is None else _open_private(trace)
+
+    def record(self, turn: Turn) -> None:
+        number = turn.tickets[0].sequence.number
+        first = turn.choices[0]
+        differing = self._differing_message(turn)
+        cache = _cache_summary(turn, first, differing)
+        results = "; ".join(
+            _result(turn.choices[index], ending) for index, ending in sorted(turn.endings.items())
+        )
+        log.info("Request %d: %s; %s", number, cache, results)
+        if self._trace is not None:
+            record = {
+                "version": TRACE_VERSION,
+                "time": datetime.now(UTC).isoformat(),
+                "request": number,
+                "prompt": turn.prompt.text,
+                "prompt_tokens": len(turn.prompt.tokens),
+                "marks": turn.prompt.marks,
+                "differing_message": differing,
+                "choices": [
+                    _traced(turn.choices[index], ending)
+                    for index, ending in sorted(turn.endings.items())
+                ],
+            }
+            print(json.dumps(record), file=self._trace, flush=True)
+
+    def close(self) -> None:
+        if self._trace is not None:
+            self._trace.close()
+
+    def _differing_message(self, turn: Turn) -> int | None:
+        resume = turn.choices[0].resume
+        if turn.chat is None or resume is None or resume.diverged is None:
+            return None
+        return self._chats.message_at(turn.chat, resume.diverged)
+
+
+def _open_private(path: Path) -> TextIO:
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    except OSError as error:
+        raise Ds4Error(f"cannot write the trace to {path}: {error.strerror}") from error
+    return os.fdopen(descriptor, "a", encoding="utf-8")
+
+
+def _cache_summary(turn: Turn, choice: Choice, differing: int | None) -> str:
+    summary = f"{len(turn.prompt.tokens)} prompt tokens"
+    resume = choice.resume
+    if resume is None:
+        return f"{summary}, never started"
+    summary += f", {resume.cached} cached ({resume.source})" if resume.cached else ", none cached"
+    if resume.diverged is None or resume.diverged == len(turn.prompt.tokens):
+        return summary
+    summary += f", first difference at token {resume.diverged}"
+    if turn.chat is not None and differing is not None:
+        summary += f" in message {differing} ({turn.chat.messages[differing].role})"
+    return summary
+
+
+def _result(choice: Choice, ending: Finished | Failed) -> str:
+    if isinstance(ending, Failed):
+        return f"failed ({type(ending.error).__name__})"
+    generated, timings = ending.usage.completion_tokens, ending.timings
+    result = f"{generated} generated, {'cancelled' if choice.cancelled else ending.reason}"
+    if generated:
+        result += f", first token in {(timings.queue_seconds + timings.prefill_seconds):.2f} s"
+    if generated > 1 and timings.decode_seconds:
+        result += f", {(generated - 1) / timings.decode_seconds:.1f} tok/s"
+    return result
+
+
+def _traced(choice: Choice, ending: Finished | Failed) -> dict[str, Any]:
+    cache = asdict(choice.resume) if choice.resume else None
+    if isinstance(ending, Failed):
+        return {"cache": cache, "finish": "error", "error": str(ending.error)}
+    return {
+        "cache": cache,
+        "finish": "cancelled" if choice.cancelled else ending.reason,
+        "output": asdict(ending.message),
+        "usage": asdict(ending.usage),
+        "timings": asdict(ending.timings),
+    }

@@ -1,0 +1,38 @@
+"""What an API must provide to turn the event stream into its own replies."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+from ds4.server.http.errors import Problem
+from ds4.server.http.wire import Frame, Framing, Json
+from ds4.service.events import Event
+
+
+class Reply(ABC):
+    """One response. It is fed the same events whether or not the client wants them streamed."""
+
+    framing: Framing
+
+    def begin(self) -> Iterable[Frame]:
+        """Sent with the headers."""
+        return ()
+
+    @abstractmethod
+    def add(self, event: Event) -> Iterable[Frame]:
+        """Take the next event, which is never Failed."""
+
+    def end(self) -> Iterable[Frame]:
+        """Sent once every choice has finished."""
+        return ()
+
+    @abstractmethod
+    def keep_alive(self) -> Iterable[Frame]:
+        """Something that resets the client's idle timer and changes nothing."""
+
+    @abstractmethod
+    def fail(self, problem: Problem) -> Iterable[Frame]:
+        """Sent in place of the end."""
+
+    @abstractmethod
+    def whole(self) -> Json:
+        """The body for a client that did not ask for a stream, once every choice has finished."""

@@ -1,0 +1,75 @@
+"""The sampling fields, which every API spells alike."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, ClassVar
+
+from pydantic import Field, field_validator
+from pydantic_core import PydanticCustomError
+
+from ds4.engine.request import Sampling
+from ds4.server.common.shapes import Integer, Shape
+from ds4.service.requests import Generation
+
+Probability = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Factor = Annotated[float, Field(ge=1e-6, le=100)]
+Alternatives = Annotated[Integer, Field(ge=0, le=20)]
+
+
+class SamplingFields(Shape):
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
+        "dry_multiplier": (0,),
+        "dynatemp_range": (0,),
+        "min_tokens": (0,),
+        "mirostat": (0,),
+        "tfs_z": (1,),
+        "typical_p": (1,),
+        "xtc_probability": (0,),
+    }
+
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Probability | None = None
+    top_k: Annotated[Integer, Field(ge=-1)] | None = None
+    min_p: Probability | None = None
+    repetition_penalty: Factor | None = None
+    repeat_penalty: Factor | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
+    seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
+    ignore_eos: bool = False
+
+    @field_validator("logit_bias")
+    @classmethod
+    def _keys_are_ids(cls, bias: dict[str, float]) -> dict[str, float]:
+        if not all(key.isdecimal() and len(key) < 10 for key in bias):
+            raise PydanticCustomError("token_id", "Keys should be token ids")
+        return bias
+
+    def build_generation(
+        self,
+        max_tokens: int | None,
+        stop: Sequence[str] = (),
+        logprobs: int | None = None,
+        n: int = 1,
+    ) -> Generation:
+        # Clients of vLLM and llama.cpp write "no top-k" and "no seed" as -1.
+        sampling = Sampling(
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=0 if self.top_k == -1 else self.top_k,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty or self.repeat_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            seed=None if self.seed is None or self.seed == -1 else self.seed % 2**64,
+        )
+        return Generation(
+            sampling=sampling,
+            max_tokens=max_tokens,
+            stop=tuple(text for text in stop if text),
+            n=n,
+            logprobs=logprobs,
+            ignore_eos=self.ignore_eos,
+        )

@@ -1,0 +1,136 @@
+"""What the request shapes of all the APIs are built from."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+from ds4.chat.conversation import Message
+from ds4.server.http.body import field_name, invalid
+from ds4.server.http.limits import MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
+from ds4.server.http.wire import Json
+
+TEXT_ONLY = "this server reads and writes text only"
+
+
+class Shape(BaseModel):
+    """A JSON object with strict types, in which null means absent and unknown fields pass."""
+
+    model_config = ConfigDict(strict=True, frozen=True, protected_namespaces=())
+
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {}
+    """Known fields that cannot be honoured, each with the values that ask for nothing."""
+
+    @classmethod
+    def read(cls, body: Json) -> Self:
+        try:
+            return cls.model_validate(body)
+        except ValidationError as error:
+            first = error.errors()[0]
+            path = list(first["loc"])
+            if first["type"] == "refused":
+                path.append(first["ctx"]["field"])
+            problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
+            raise invalid(field_name(path), problem[0].lower() + problem[1:]) from None
+
+    def require(self, *fields: str) -> None:
+        """For validators of objects whose `type` decides which fields they need."""
+        for field in fields:
+            if field not in self.model_fields_set:
+                raise refuse(field, "field required")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        given = {key: value for key, value in data.items() if value is not None}
+        for field, neutral in cls.unsupported.items():
+            if field in given and given[field] not in neutral:
+                raise refuse(field, "not supported by this server")
+        return given
+
+
+def refuse(field: str, problem: str) -> PydanticCustomError:
+    """For a Shape's validator to raise about one of its own fields."""
+    return PydanticCustomError("refused", "{problem}", {"field": field, "problem": problem})
+
+
+def _whole(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def string_or_list(wrap: Callable[[str], object]) -> BeforeValidator:
+    """Read a bare string as a list of one. A union would blur which field is at fault."""
+
+    def widen(value: object) -> object:
+        if isinstance(value, str):
+            return [wrap(value)]
+        if not isinstance(value, list):
+            raise PydanticCustomError("string_or_list", "Input should be a string or a list")
+        return value
+
+    return BeforeValidator(widen)
+
+
+def _at_most(items: int) -> BeforeValidator:
+    """pydantic's max_length would validate that many before it refused the list."""
+
+    def check(value: object) -> object:
+        if isinstance(value, list) and len(value) > items:
+            raise PydanticCustomError("too_long", "Must hold at most {n} items", {"n": items})
+        return value
+
+    return BeforeValidator(check)
+
+
+Integer = Annotated[int, BeforeValidator(_whole)]
+Limit = Annotated[Integer, Field(ge=1)]
+Name = Annotated[str, Field(min_length=1)]
+Element = TypeVar("Element")
+# Only the first fault is reported, and a long list could hold a million.
+Many = Annotated[list[Element], Field(fail_fast=True)]
+Messages = Annotated[Many[Element], _at_most(MAX_MESSAGES)]
+Tools = Annotated[Many[Element], _at_most(MAX_TOOLS)]
+Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+StopList = Annotated[Many[Stop], _at_most(MAX_STOPS)]
+Stops = Annotated[StopList, string_or_list(str)]
+AS_TEXT_PART = string_or_list(lambda text: {"type": "text", "text": text})
+AS_TYPE = BeforeValidator(lambda value: {"type": value} if isinstance(value, str) else value)
+
+
+class TextPart(Shape):
+    text_types: ClassVar[tuple[str, ...]] = ("text", "input_text", "output_text", "refusal")
+
+    type: str = "text"
+    text: str = ""
+    refusal: str = ""
+
+    @model_validator(mode="after")
+    def _is_text(self) -> Self:
+        if self.type not in self.text_types:
+            raise refuse("type", f"cannot take {self.type!r} content: {TEXT_ONLY}")
+        if self.type != "refusal":
+            self.require("text")
+        return self
+
+
+Content = Annotated[Many[TextPart], AS_TEXT_PART]
+
+
+def text_of(parts: Iterable[TextPart]) -> str:
+    return "\n".join(part.text or part.refusal for part in parts)
+
+
+def is_unfinished(messages: Sequence[Message]) -> bool:
+    """Whether the conversation ends in assistant text that the reply can carry on."""
+    last = messages[-1]
+    return last.role == "assistant" and not last.tool_calls

@@ -1,0 +1,34 @@
+"""Tool definitions and answer formats in OpenAI's shapes, which Ollama borrows."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from ds4.chat.conversation import Tool
+from ds4.server.common.shapes import Name, Shape
+from ds4.server.http.wire import Json
+
+
+class Function(Shape):
+    name: Name
+    description: str = ""
+    parameters: Json = Field(default_factory=lambda: {"type": "object", "properties": {}})
+    strict: bool = False
+
+    def tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters, self.strict)
+
+
+class FunctionTool(Shape):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Format(Shape):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    given_schema: Json | None = Field(default=None, alias="schema")
+
+    def answer_schema(self) -> Json | None:
+        if self.type == "text":
+            return None
+        return {"type": "object"} if self.given_schema is None else self.given_schema

@@ -1,0 +1,1 @@
+"""What every route shares: access, limits, request bodies, errors and streaming."""
