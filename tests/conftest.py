@@ -17,8 +17,6 @@ os.environ.setdefault("MLX_ENABLE_TF32", "0")
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.support.engine_fixtures"]
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 _SCRATCH = pytest.StashKey[str]()
 
 
@@ -87,40 +85,28 @@ def model_copy(tiny_model, tmp_path) -> Path:
 @pytest.fixture(scope="session")
 def smollm2() -> Path:
     """The folder of SmolLM2-135M-Instruct, in bfloat16."""
-    from huggingface_hub import snapshot_download
+    from tests.support.trained import SMOLLM2, download
 
-    patterns = ["*.json", "model.safetensors", "merges.txt"]
-    for cached_only in (True, False):
-        try:
-            folder = snapshot_download(
-                SMOLLM2, allow_patterns=patterns, local_files_only=cached_only
-            )
-        except Exception as error:
-            failure = error
-        else:
-            if (Path(folder) / "model.safetensors").exists():
-                return Path(folder)
-            failure = FileNotFoundError(f"{folder} has no weights")
-    if os.environ.get("CI") == "true":
-        raise failure
-    pytest.skip(f"{SMOLLM2} cannot be downloaded: {failure}")
+    return download(SMOLLM2)
 
 
 @pytest.fixture(scope="session")
 def smollm2_4bit(smollm2, pytestconfig) -> Path:
     """SmolLM2 as `mlx_lm.convert -q` writes it. It is kept between runs."""
-    from filelock import FileLock
-    from mlx_lm import convert
+    from tests.support.trained import quantized
 
     parent = _lasting_folder(pytestconfig) / smollm2.name
-    parent.mkdir(parents=True, exist_ok=True)
-    folder = parent / "SmolLM2-135M-Instruct-4bit"
-    with FileLock(parent / "lock"):
-        if not folder.exists():
-            with tempfile.TemporaryDirectory(dir=parent) as scratch:
-                convert(str(smollm2), f"{scratch}/model", quantize=True)
-                Path(scratch, "model").rename(folder)
-    return folder
+    return quantized(smollm2, parent / "SmolLM2-135M-Instruct-4bit", bits=4)
+
+
+@pytest.fixture(scope="session")
+def smollm3_8bit(pytestconfig) -> Path:
+    """SmolLM3-3B, which thinks and calls tools. Only for tests with the `trained` marker."""
+    from tests.support.trained import SMOLLM3, download, quantized
+
+    original = download(SMOLLM3)
+    parent = _lasting_folder(pytestconfig) / original.name
+    return quantized(original, parent / "SmolLM3-3B-8bit", bits=8)
 
 
 def _lasting_folder(config) -> Path:
