@@ -6,14 +6,19 @@ from datetime import datetime
 from pathlib import Path
 
 from ds4.chat.conversation import Chat, Message
-from ds4.chat.dialect import learn_dialect
 from ds4.chat.grammar.rules import RuleMaker
+from ds4.chat.output.markers import control_spellings, turn_ends
 from ds4.chat.output.parser import ReplyParser
+from ds4.chat.output.stops import find_stop_ids
+from ds4.chat.output.thinking import find_thinker
+from ds4.chat.prompt.capabilities import learn_capabilities
+from ds4.chat.prompt.escaping import Escaper
 from ds4.chat.prompt.length import refuse_if_far_too_long
 from ds4.chat.prompt.plan import Prompt, ReplyPlan
 from ds4.chat.prompt.prediction import find_marks, locate_message, predict_prefix, with_reply
-from ds4.chat.prompt.rendering import Draft, Opening
+from ds4.chat.prompt.rendering import Opening, Renderer, Rendering
 from ds4.chat.prompt.replay import CallMemory
+from ds4.chat.prompt.template import CHATML_END, Template
 from ds4.chat.tokenizer import Tokenizer, whole_characters
 from ds4.errors import RequestError
 
@@ -39,27 +44,47 @@ class ChatFormat:
         """
         self._context = context
         self._tokenizer, self._think, self._clock = tokenizer, think, clock
-        self._dialect = learn_dialect(folder, tokenizer, vocabulary)
-        self._shield = self._dialect.shield
-        self._memory = CallMemory(tokenizer, self._shield)
-        self._rules = RuleMaker(tokenizer, self._dialect, vocabulary)
-        self.stop_ids = self._dialect.stop_ids
-        self.thinks = self._dialect.thinker.thinks
-        self.calls_tools = self._dialect.habits.tools is not None
+        self.template = template = Template(tokenizer)
+        self.thinker = thinker = find_thinker(template, tokenizer)
+        self.capabilities = capabilities = learn_capabilities(template, tokenizer)
+        spellings = control_spellings(tokenizer, template, thinker.style, capabilities)
+        self._escaper = escaper = Escaper(tokenizer, spellings)
+        ends = turn_ends(template, escaper, thinker.style, capabilities)
+        self.stop_ids = find_stop_ids(folder, tokenizer, vocabulary, ends)
+        self.thinks = thinker.thinks
+        self.calls_tools = capabilities.tools is not None
+        # The ChatML fallback closes a turn with plain text if the vocabulary has no token for it.
+        self._end_text = CHATML_END if template.is_fallback and not ends else ""
+
+        call_token, call_ending = None, ""
+        if tools := capabilities.tools:
+            call_token = (
+                tokenizer.added.get(tools.format.openers[0]) if tools.format.inline else None
+            )
+            call_ending = tools.ending
+            for stop in self.stop_ids.tokens:
+                call_ending = call_ending.partition(stop.text)[0] if stop.text else call_ending
+        self._memory = CallMemory(tokenizer, escaper)
+        self._renderer = Renderer(
+            template, thinker, capabilities, escaper, self._memory, call_token, call_ending
+        )
+        self._rules = RuleMaker(
+            tokenizer, thinker, capabilities, escaper, self.stop_ids, vocabulary
+        )
 
     def prompt(self, chat: Chat) -> Prompt:
         try:
-            draft = self._draft(chat)
-            opening = draft.opening()
-            text = self._shield.reveal(opening.text)
+            rendering = self._rendering(chat)
+            opening = rendering.opening()
+            text = self._escaper.unescape(opening.text)
             self._check_length(text, "messages")
-            plan = self._plan(chat, draft, opening)
+            plan = self._plan(chat, rendering, opening)
         except RecursionError:
             raise RequestError("the request's JSON is nested too deeply", "messages") from None
-        tokens = self._shield.encode(opening.text)
+        tokens = self._escaper.encode(opening.text)
         if not tokens:
             raise RequestError("the messages make an empty prompt", "messages")
-        marks = find_marks(draft, self._shield, opening.text, tokens)
+        marks = find_marks(rendering, self._escaper, opening.text, tokens)
         return Prompt(tokens, text, marks, plan)
 
     def raw_prompt(self, text: str) -> Prompt:
@@ -72,13 +97,13 @@ class ChatFormat:
             text = self._render(chat)
         except RecursionError:
             raise RequestError("the request's JSON is nested too deeply", "messages") from None
-        self._check_length(self._shield.reveal(text), "messages")
-        return len(self._shield.encode(text))
+        self._check_length(self._escaper.unescape(text), "messages")
+        return len(self._escaper.encode(text))
 
     def next_prefix(self, chat: Chat, reply: Message) -> Prompt | None:
         """What the conversation's next prompt will start with. None if that cannot be told."""
         try:
-            prefix = predict_prefix(self._draft(with_reply(chat, reply)), self._shield)
+            prefix = predict_prefix(self._rendering(with_reply(chat, reply)), self._escaper)
         except Exception:  # A prediction only saves time, so its failure must cost no more.
             logger.debug("The next prompt cannot be predicted", exc_info=True)
             return None
@@ -87,7 +112,7 @@ class ChatFormat:
     def message_at(self, chat: Chat, position: int) -> int | None:
         """The index of the message that a token of the prompt lies in, or follows."""
         try:
-            return locate_message(chat, position, self._shield, self._render)
+            return locate_message(chat, position, self._escaper, self._render)
         except RequestError:
             return None
 
@@ -107,25 +132,25 @@ class ChatFormat:
         if self._context is not None:
             refuse_if_far_too_long(text, self._tokenizer, self._context, field)
 
-    def _draft(self, chat: Chat) -> Draft:
-        return Draft(self._dialect, self._memory, chat, think=self._think, now=self._clock())
+    def _rendering(self, chat: Chat) -> Rendering:
+        return Rendering(self._renderer, chat, think=self._think, now=self._clock())
 
     def _render(self, chat: Chat) -> str:
-        return self._draft(chat).opening().text
+        return self._rendering(chat).opening().text
 
-    def _plan(self, chat: Chat, draft: Draft, opening: Opening) -> ReplyPlan:
-        habits, choice = self._dialect.habits.tools, chat.tool_choice
-        single = not choice.parallel or choice.name is not None or not (habits and habits.parallel)
+    def _plan(self, chat: Chat, rendering: Rendering, opening: Opening) -> ReplyPlan:
+        tools, choice = self.capabilities.tools, chat.tool_choice
+        single = not choice.parallel or choice.name is not None or not (tools and tools.parallel)
         return ReplyPlan(
             start=opening.start,
-            style=self._dialect.thinker.style,
+            style=self.thinker.style,
             open_thought=opening.open_thought,
             continues=opening.written is not None,
             budget=chat.thinking.budget,
-            calls=habits.format if habits and draft.may_call else None,
-            tools=chat.tools if draft.may_call else (),
+            calls=tools.format if tools and rendering.may_call else None,
+            tools=chat.tools if rendering.may_call else (),
             single_call=single,
             json_answer=chat.schema is not None,
-            rules=self._rules.make(chat, draft, opening, single_call=single),
-            end_text=self._dialect.end_text,
+            rules=self._rules.make(chat, rendering, opening, single_call=single),
+            end_text=self._end_text,
         )

@@ -53,7 +53,7 @@ def test_an_ordinary_prompt_has_the_tokens_that_transformers_gives(name, tools, 
 def test_the_spelling_of_a_control_token_stays_text(name):
     model = vendor(name)
     framing = {text for text in model.tokenizer.added if text != "<table>"}
-    used = sorted(text for text in framing if text in model.format._dialect.template.source)
+    used = sorted(text for text in framing if text in model.format.template.source)
     spellings = "x" + "".join([*used, *model.tokenizer.special]) + "\ufdd05\ufdd1\ufdd0x"
 
     def prompt(text):

@@ -85,7 +85,7 @@ def test_a_template_that_writes_a_later_call_differently_loses_no_message():
 
 def test_the_memory_forgets_the_turn_that_was_used_longest_ago():
     model = vendor("qwen3")
-    memory = CallMemory(model.tokenizer, model.format._shield, capacity=10)
+    memory = CallMemory(model.tokenizer, model.format._escaper, capacity=10)
     turns = [Message("assistant", tool_calls=(call(id=id),)) for id in "abc"]
     for turn in turns:
         memory.remember(SampledTurn(turn, model.spell("four"), "", None, 0))

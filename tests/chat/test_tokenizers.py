@@ -85,7 +85,7 @@ def test_a_sentencepiece_folder_tokenizes_as_in_mlx_lm(sentencepiece_only):
     assert [stop.text for stop in model.format.stop_ids.tokens] == ["</s>"]
 
 
-def test_sentencepiece_adds_no_space_to_shielded_text_or_to_an_answer(sentencepiece_only):
+def test_sentencepiece_adds_no_space_to_escaped_text_or_to_an_answer(sentencepiece_only):
     model = sentencepiece_only
     prompt = model.format.prompt(ask("a</s>b"))
     assert "a</s>b" in model.format.decode(prompt.tokens)

@@ -9,12 +9,14 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from ds4.chat.conversation import Chat, Tool
-from ds4.chat.dialect import Dialect
 from ds4.chat.grammar.constraint import Mask, Rules
 from ds4.chat.grammar.lark import Grammar, SchemaError, quote
 from ds4.chat.output.markers import reply_markers
-from ds4.chat.prompt.escaping import Shield
-from ds4.chat.prompt.rendering import Draft, Opening
+from ds4.chat.output.stops import StopIds
+from ds4.chat.output.thinking import Thinker
+from ds4.chat.prompt.capabilities import TemplateCapabilities
+from ds4.chat.prompt.escaping import Escaper
+from ds4.chat.prompt.rendering import Opening, Rendering
 from ds4.chat.tokenizer import Tokenizer
 from ds4.chat.tools.base import CallFormat
 from ds4.errors import RequestError
@@ -27,26 +29,35 @@ _SPECIAL = b"\xff"
 
 
 class RuleMaker:
-    def __init__(self, tokenizer: Tokenizer, dialect: Dialect, vocabulary: int) -> None:
-        self._tokenizer, self._dialect, self._vocabulary = tokenizer, dialect, vocabulary
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        thinker: Thinker,
+        capabilities: TemplateCapabilities,
+        escaper: Escaper,
+        stop_ids: StopIds,
+        vocabulary: int,
+    ) -> None:
+        self._tokenizer, self._thinker, self._tools = tokenizer, thinker, capabilities.tools
+        self._stop_ids, self._vocabulary = stop_ids, vocabulary
         # Grammars take a reply's own markers as text, as the reader does.
-        markup = "".join(reply_markers(dialect.thinker.style, dialect.habits))
-        self._shield = Shield(
-            tokenizer, [text for text in dialect.shield.controls if text not in markup]
+        markup = "".join(reply_markers(thinker.style, capabilities))
+        self._escaper = Escaper(
+            tokenizer, [text for text in escaper.controls if text not in markup]
         )
         self._lock = threading.Lock()
         self._trie: LLTokenizer | None = None
         self._compile = lru_cache(maxsize=32)(self._compile_anew)
 
     def make(
-        self, chat: Chat, draft: Draft, opening: Opening, *, single_call: bool
+        self, chat: Chat, rendering: Rendering, opening: Opening, *, single_call: bool
     ) -> Rules | None:
-        habits, choice = self._dialect.habits.tools, chat.tool_choice
+        choice = chat.tool_choice
         required = choice.mode == "required"
         demands = required or chat.schema is not None
-        banned = list(self._dialect.stop_ids.ids) if demands else []
-        if draft.tools and not draft.may_call and self._dialect.call_token is not None:
-            banned.append(self._dialect.call_token)
+        banned = list(self._stop_ids.ids) if demands else []
+        if rendering.banned_token is not None:
+            banned.append(rendering.banned_token)
 
         grammar = Grammar()
         calls = answer = reply = None
@@ -57,20 +68,24 @@ class RuleMaker:
                 self._compile(grammar.text(content))
             except SchemaError as error:
                 raise RequestError(f"unsupported schema: {error}", "response_format") from None
-            style = self._dialect.thinker.style
+            style = self._thinker.style
             header = style.answer_header if style and opening.start != "answering" else ""
             options.append(f"{quote(header)} {content}")
-        if habits and draft.may_call and (demands or any(tool.strict for tool in chat.tools)):
+        if (
+            self._tools
+            and rendering.may_call
+            and (demands or any(tool.strict for tool in chat.tools))
+        ):
             tools = [
                 tool if tool.strict or required else replace(tool, parameters=_ANY_OBJECT)
                 for tool in chat.tools
                 if choice.name in (None, tool.name)
             ]
-            rule = self._calls(grammar, habits.format, tools, single=single_call)
+            rule = self._calls(grammar, self._tools.format, tools, single=single_call)
             calls = self._compile(grammar.text(rule))
             options.append(rule)
         if demands:
-            reply, answer = self._whole_reply(grammar, " | ".join(options), draft, opening)
+            reply, answer = self._whole_reply(grammar, " | ".join(options), rendering, opening)
         if not (demands or calls or banned):
             return None
         return Rules(
@@ -82,15 +97,15 @@ class RuleMaker:
         )
 
     def _whole_reply(
-        self, grammar: Grammar, options: str, draft: Draft, opening: Opening
+        self, grammar: Grammar, options: str, rendering: Rendering, opening: Opening
     ) -> tuple[LLMatcher, LLMatcher | None]:
         """The grammars from the first token, and from the end of a thought."""
-        thinker, answer = self._dialect.thinker, None
+        thinker, answer = self._thinker, None
         first = f"{_GAP} ({options})"
         if thinker.style:
             bridge = thinker.style.closing.partition(thinker.style.close)[2].strip()
             answer = self._compile(grammar.text(f"{_GAP} {quote(bridge)} ({options})"))
-            if thinker.thinks and draft.think and opening.start == "fresh":
+            if thinker.thinks and rendering.think and opening.start == "fresh":
                 first = f"{_GAP} ({options} | {quote(thinker.style.open)})"
         if opening.start == "answering" and opening.written:
             reply = self._compile(grammar.text(first)).deep_copy()
@@ -134,10 +149,10 @@ class RuleMaker:
             return self._trie
 
     def _build_trie(self) -> LLTokenizer:
-        stops = [token.id for token in self._dialect.stop_ids.tokens]
+        stops = [token.id for token in self._stop_ids.tokens]
         if not stops:
             raise RequestError("a model that has no stop token cannot follow a schema")
-        special = {*stops, *self._shield.controls.values()}
+        special = {*stops, *self._escaper.controls.values()}
         tokens = [self._tokenizer.token_bytes(id) for id in range(self._vocabulary)]
         for id, spelling in enumerate(tokens):
             if id in special or not spelling:
@@ -148,7 +163,7 @@ class RuleMaker:
         )
 
     def _encode(self, text: str) -> list[int]:
-        return self._shield.encode(self._shield.protect(text), first=False)
+        return self._escaper.encode(self._escaper.escape(text), first=False)
 
     def _all_but(self, banned: Iterable[int]) -> Mask:
         bits = np.zeros(-(-self._vocabulary // 32) * 32, np.uint8)

@@ -5,7 +5,7 @@ import re
 from ds4.chat.output.thinking import Style
 from ds4.chat.prompt import probes
 from ds4.chat.prompt.capabilities import TemplateCapabilities
-from ds4.chat.prompt.escaping import Shield
+from ds4.chat.prompt.escaping import Escaper
 from ds4.chat.prompt.template import Template
 from ds4.chat.tokenizer import Tokenizer
 
@@ -13,17 +13,20 @@ _BARRED = re.compile("<[|｜].*[|｜]>")
 _TESTED_BY_TEMPLATES = ("<tool_response>", "</tool_response>")
 
 
-def reply_markers(style: Style | None, habits: TemplateCapabilities) -> list[str]:
+def reply_markers(style: Style | None, capabilities: TemplateCapabilities) -> list[str]:
     """The markup that a model writes inside a reply."""
     markers = [style.open, style.close, style.end(may_call=False)] if style else []
-    return markers + list(habits.tools.format.markers if habits.tools else ())
+    return markers + list(capabilities.tools.format.markers if capabilities.tools else ())
 
 
 def control_spellings(
-    tokenizer: Tokenizer, template: Template, style: Style | None, habits: TemplateCapabilities
+    tokenizer: Tokenizer,
+    template: Template,
+    style: Style | None,
+    capabilities: TemplateCapabilities,
 ) -> set[str]:
     """Vendors leave many control tokens unflagged, and add plain words such as HTML tags too."""
-    used = "".join([template.source, habits.sample, *reply_markers(style, habits)])
+    used = "".join([template.source, capabilities.sample, *reply_markers(style, capabilities)])
     spellings = {
         text
         for text in tokenizer.added
@@ -37,29 +40,29 @@ def control_spellings(
 
 
 def turn_ends(
-    template: Template, shield: Shield, style: Style | None, habits: TemplateCapabilities
+    template: Template, escaper: Escaper, style: Style | None, capabilities: TemplateCapabilities
 ) -> list[str]:
     """The tokens with which the template closes an answer or a call, and that do nothing else."""
     ends = []
-    if first := shield.any_control.match(habits.ending.lstrip()):
+    if first := escaper.any_control.match(capabilities.ending.lstrip()):
         ends.append(first[0])
-    if habits.tools:
-        ending = habits.tools.ending.rstrip()
-        inside = "".join(habits.tools.format.markers)
+    if capabilities.tools:
+        ending = capabilities.tools.ending.rstrip()
+        inside = "".join(capabilities.tools.format.markers)
         # A template may add the tokenizer's end token after the one that the model writes.
-        ends += [text for text in shield.any_control.findall(ending) if text not in inside][:1]
+        ends += [text for text in escaper.any_control.findall(ending) if text not in inside][:1]
 
     # The token nearest before a message's text opens that message.
     chat = template.probe([probes.user(), probes.assistant(), probes.user(probes.FOLLOW_UP)])
     openers = [
         control
         for text in (probes.QUESTION, probes.ANSWER)
-        for control in shield.any_control.findall(chat.partition(text)[0])[-1:]
+        for control in escaper.any_control.findall(chat.partition(text)[0])[-1:]
     ]
     # A default system message can end right before a header that is plain text.
-    if len(set(shield.any_control.findall(chat))) == 1:
+    if len(set(escaper.any_control.findall(chat))) == 1:
         openers = []
-    inside = "".join(reply_markers(style, habits))
+    inside = "".join(reply_markers(style, capabilities))
     return [end for end in ends if end not in inside and end not in openers]
 
 

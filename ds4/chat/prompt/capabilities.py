@@ -42,7 +42,7 @@ class TemplateCapabilities:
     """A rendered chat that shows the template's markers."""
 
 
-def learn_habits(template: Template, tokenizer: Tokenizer) -> TemplateCapabilities:
+def learn_capabilities(template: Template, tokenizer: Tokenizer) -> TemplateCapabilities:
     user, answer, follow_up = probes.user(), probes.assistant(), probes.user(probes.FOLLOW_UP)
     late = template.probe([probes.system("Early"), user, answer, probes.system(), follow_up])
     turn = template.probe([user, answer], open_reply=False)
@@ -59,13 +59,13 @@ def learn_habits(template: Template, tokenizer: Tokenizer) -> TemplateCapabiliti
         reasoning_in_parts=probes.THOUGHT not in turn
         and probes.THOUGHT in in_parts
         and "'type'" not in in_parts,
-        tools=_tool_habits(template, tokenizer),
+        tools=_tool_capabilities(template, tokenizer),
         ending=turn.partition(probes.ANSWER)[2],
         sample=late + turn + template.probe([probes.system(), user], [probes.TOOL]),
     )
 
 
-def _tool_habits(template: Template, tokenizer: Tokenizer) -> ToolCapabilities | None:
+def _tool_capabilities(template: Template, tokenizer: Tokenizer) -> ToolCapabilities | None:
     found = _find_format(template, tokenizer)
     if found is None:
         return None

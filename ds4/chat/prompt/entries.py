@@ -1,4 +1,4 @@
-"""Turns messages and tools into the shielded dictionaries that a template takes."""
+"""Turns messages and tools into the escaped dictionaries that a template takes."""
 
 import json
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from pydantic_core import from_json
 
 from ds4.chat.conversation import Message, Tool
 from ds4.chat.prompt.capabilities import TemplateCapabilities, ToolCapabilities
-from ds4.chat.prompt.escaping import Shield
+from ds4.chat.prompt.escaping import Escaper
 from ds4.chat.prompt.replay import CallMemory, Replay, placeholder
 from ds4.chat.prompt.template import Entry
 from ds4.chat.tokenizer import whole_characters
@@ -28,9 +28,9 @@ class Entries:
     """The messages of one conversation, in order."""
 
     def __init__(
-        self, habits: TemplateCapabilities, shield: Shield, memory: CallMemory | None
+        self, capabilities: TemplateCapabilities, escaper: Escaper, memory: CallMemory | None
     ) -> None:
-        self._habits, self._shield, self._memory = habits, shield, memory
+        self._capabilities, self._escaper, self._memory = capabilities, escaper, memory
         self._call_count = 0
         self._calls: dict[str | None, Entry] = {}
         self.replays: list[Replay] = []
@@ -40,32 +40,32 @@ class Entries:
         return [self._entry(message) for message in messages]
 
     def _entry(self, message: Message) -> Entry:
-        protect = self._shield.protect
-        if message.tool_calls and self._habits.tools:
-            return self._calling(message, self._habits.tools)
-        entry: Entry = {"role": message.role, "content": protect(message.content)}
+        escape = self._escaper.escape
+        if message.tool_calls and self._capabilities.tools:
+            return self._calling(message, self._capabilities.tools)
+        entry: Entry = {"role": message.role, "content": escape(message.content)}
         if message.name:
-            entry["name"] = protect(message.name)
-        if message.role == "tool" and self._habits.tools:
+            entry["name"] = escape(message.name)
+        if message.role == "tool" and self._capabilities.tools:
             id = message.tool_call_id or ""
             if call := self._calls.get(id):
                 entry.update(tool_call_id=call["id"], name=call["function"]["name"])
             else:
-                format, name = self._habits.tools.format, message.name or ""
-                entry["tool_call_id"] = protect(format.history_id(id, name, self._call_count))
+                format, name = self._capabilities.tools.format, message.name or ""
+                entry["tool_call_id"] = escape(format.history_id(id, name, self._call_count))
         if message.role == "assistant" and message.reasoning:
-            self._add_reasoning(entry, protect(message.reasoning))
+            self._add_reasoning(entry, escape(message.reasoning))
         return entry
 
-    def _calling(self, message: Message, habits: ToolCapabilities) -> Entry:
-        protect = self._shield.protect
+    def _calling(self, message: Message, capabilities: ToolCapabilities) -> Entry:
+        escape = self._escaper.escape
         replay = self._memory.recall(message) if self._memory else None
-        if not habits.text_with_calls:
+        if not capabilities.text_with_calls:
             thoughts = filter(None, (message.reasoning, message.content))
             message = replace(message, content="", reasoning="\n\n".join(thoughts))
 
         number = len(self.replays)
-        reasoning = protect(message.reasoning or "")
+        reasoning = escape(message.reasoning or "")
         if replay:
             self.replays.append(replay)
             reasoning = placeholder(number, "thought") if replay.from_thought else reasoning
@@ -76,23 +76,23 @@ class Entries:
                 last = placeholder(number, "last") if rank == len(message.tool_calls) - 1 else ""
                 arguments: Any = {"_": first + last}
             else:
-                arguments = self._shield.protect_all(_parse_arguments(call.arguments))
-            if habits.arguments_as_text:
+                arguments = self._escaper.escape_all(_parse_arguments(call.arguments))
+            if capabilities.arguments_as_text:
                 arguments = json.dumps(arguments, ensure_ascii=False)
-            id = habits.format.history_id(call.id, call.name, self._call_count)
-            function = {"name": protect(call.name), "arguments": arguments}
-            calls.append({"id": protect(id), "type": "function", "function": function})
+            id = capabilities.format.history_id(call.id, call.name, self._call_count)
+            function = {"name": escape(call.name), "arguments": arguments}
+            calls.append({"id": escape(id), "type": "function", "function": function})
             self._calls[call.id] = calls[-1]
             self._call_count += 1
 
-        content = protect(message.content) or habits.no_text
+        content = escape(message.content) or capabilities.no_text
         entry = {"role": "assistant", "content": content, "tool_calls": calls}
         if reasoning:
             self._add_reasoning(entry, reasoning)
         return entry
 
     def _add_reasoning(self, entry: Entry, reasoning: str) -> None:
-        if self._habits.reasoning_in_parts:
+        if self._capabilities.reasoning_in_parts:
             entry["content"] = [
                 {"type": "thinking", "thinking": reasoning},
                 {"type": "text", "text": entry["content"] or ""},

@@ -1,6 +1,6 @@
 """Keeps a control token's spelling from becoming that token on its way through a template.
 
-Shielded text can hold literals: token ids between two Unicode noncharacters. The text on each
+Escaped text can hold literals: token ids between two Unicode noncharacters. The text on each
 side of a literal is tokenized apart, so an empty one inside a spelling breaks it, both for the
 tokenizer and for the template's own string tests.
 """
@@ -19,7 +19,7 @@ _LOOKAHEAD = 32
 """Characters past a point that can still change the tokens before it."""
 
 
-class Shield:
+class Escaper:
     def __init__(self, tokenizer: Tokenizer, spellings: Iterable[str]) -> None:
         self._tokenizer = tokenizer
         self.spellings = frozenset(spelling for spelling in spellings if len(spelling) > 1)
@@ -32,31 +32,31 @@ class Shield:
         self._control_ids = frozenset(self.controls.values())
         self._brackets = {each: _literal(tokenizer.encode_more(each)) for each in "\ufdd0\ufdd1"}
 
-    def protect(self, text: str) -> str:
+    def escape(self, text: str) -> str:
         text = _BRACKET.sub(lambda match: self._brackets[match[0]], whole_characters(text))
         broken = 1
         while broken:  # One spelling can hide another.
             text, broken = self._any_spelling.subn(_break, text)
         return text
 
-    def protect_all(self, value: Any) -> Any:
-        """Protects each string and key of a JSON value."""
+    def escape_all(self, value: Any) -> Any:
+        """Escapes each string and key of a JSON value."""
         if isinstance(value, str):
-            return self.protect(value)
+            return self.escape(value)
         if isinstance(value, Mapping):
-            return {self.protect_all(key): self.protect_all(item) for key, item in value.items()}
+            return {self.escape_all(key): self.escape_all(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.protect_all(item) for item in value]
+            return [self.escape_all(item) for item in value]
         return value
 
     def spell(self, tokens: Sequence[int]) -> str:
-        """Shielded text that encodes to exactly these tokens."""
+        """Escaped text that encodes to exactly these tokens."""
         return "".join(
             self._tokenizer.decode(run) if control else _literal(run)
             for control, run in groupby(tokens, self._control_ids.__contains__)
         )
 
-    def reveal(self, text: str) -> str:
+    def unescape(self, text: str) -> str:
         return _LITERAL.sub(lambda match: self._tokenizer.decode(_ids(match[1])), text)
 
     def decode(self, tokens: Sequence[int]) -> str:

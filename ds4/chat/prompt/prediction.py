@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from ds4.chat.conversation import Chat, Message, ToolCall
 from ds4.chat.output.thinking import THINK_TAGS
-from ds4.chat.prompt.escaping import Shield
+from ds4.chat.prompt.escaping import Escaper
 from ds4.chat.prompt.plan import Prompt
-from ds4.chat.prompt.rendering import Draft
+from ds4.chat.prompt.rendering import Rendering
 from ds4.chat.prompt.roles import split_inline_reasoning
 from ds4.errors import RequestError
 
@@ -19,24 +19,29 @@ _SEQUELS = ("Z", "\n{")
 
 
 def find_marks(
-    draft: Draft, shield: Shield, text: str, tokens: list[int], *, awaits_reply: bool = True
+    rendering: Rendering,
+    escaper: Escaper,
+    text: str,
+    tokens: list[int],
+    *,
+    awaits_reply: bool = True,
 ) -> tuple[int, ...]:
     """The sequels hold no reasoning, which makes them leave the prompt soonest."""
     answer, user = Message("assistant", _ODD), Message("user", _ODD)
     sequels: list[Callable[[], str]] = []
-    if draft.tools or any(message.role == "system" for message in draft.messages[:1]):
-        sequels.append(lambda: draft.restarted_with(user))
-    if awaits_reply or draft.messages[-1].tool_calls:
-        results = [] if awaits_reply else _results(draft.messages[-1], _ODD)
-        sequels.append(lambda: draft.followed_by(*results, answer, user))
-    if awaits_reply and draft.may_call:
-        call = Message("assistant", tool_calls=(ToolCall("0" * 9, draft.tools[0].name, "{}"),))
-        sequels.append(lambda: draft.followed_by(call, *_results(call, _ODD)))
+    if rendering.tools or any(message.role == "system" for message in rendering.messages[:1]):
+        sequels.append(lambda: rendering.restarted_with(user))
+    if awaits_reply or rendering.messages[-1].tool_calls:
+        results = [] if awaits_reply else _results(rendering.messages[-1], _ODD)
+        sequels.append(lambda: rendering.followed_by(*results, answer, user))
+    if awaits_reply and rendering.may_call:
+        call = Message("assistant", tool_calls=(ToolCall("0" * 9, rendering.tools[0].name, "{}"),))
+        sequels.append(lambda: rendering.followed_by(call, *_results(call, _ODD)))
 
     marks = set()
     for sequel in sequels:
         try:
-            marks.add(shield.shared(tokens, text, sequel()))
+            marks.add(escaper.shared(tokens, text, sequel()))
         except RequestError:
             continue
     return tuple(sorted(marks - {0}))
@@ -54,26 +59,26 @@ def with_reply(chat: Chat, reply: Message) -> Chat:
     return replace(chat, messages=(*history, reply), continue_last=False)
 
 
-def predict_prefix(draft: Draft, shield: Shield) -> Prompt:
-    """What every prompt that continues the draft's messages starts with."""
-    last = draft.messages[-1]
+def predict_prefix(rendering: Rendering, escaper: Escaper) -> Prompt:
+    """What every prompt that continues the rendering's messages starts with."""
+    last = rendering.messages[-1]
     text, other = (
-        draft.followed_by(*(_results(last, sequel) or [Message("user", sequel)]))
+        rendering.followed_by(*(_results(last, sequel) or [Message("user", sequel)]))
         for sequel in _SEQUELS
     )
-    tokens = shield.encode(text)
-    length = shield.shared(tokens, text, other)
-    marks = find_marks(draft, shield, text, tokens, awaits_reply=False)
+    tokens = escaper.encode(text)
+    length = escaper.shared(tokens, text, other)
+    marks = find_marks(rendering, escaper, text, tokens, awaits_reply=False)
     prefix = tokens[:length]
-    return Prompt(prefix, shield.decode(prefix), tuple(mark for mark in marks if mark <= length))
+    return Prompt(prefix, escaper.decode(prefix), tuple(mark for mark in marks if mark <= length))
 
 
 def locate_message(
-    chat: Chat, position: int, shield: Shield, render: Callable[[Chat], str]
+    chat: Chat, position: int, escaper: Escaper, render: Callable[[Chat], str]
 ) -> int | None:
     """The last message whose text starts at or before a token."""
     text = render(chat)
-    tokens = shield.encode(text)
+    tokens = escaper.encode(text)
     if not 0 <= position < len(tokens):
         return None
 
@@ -83,7 +88,7 @@ def locate_message(
         calls = tuple(replace(call, name=_ODD) for call in message.tool_calls)
         other = replace(message, content=_ODD, reasoning=reasoning, tool_calls=calls)
         messages = (*chat.messages[:index], other, *chat.messages[index + 1 :])
-        return shield.shared(tokens, text, render(replace(chat, messages=messages)))
+        return escaper.shared(tokens, text, render(replace(chat, messages=messages)))
 
     count = bisect_right(range(len(chat.messages)), position, key=start)
     return count - 1 if count else None

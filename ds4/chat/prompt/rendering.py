@@ -1,4 +1,4 @@
-"""Renders one chat, and the chats that may follow it, as shielded text."""
+"""Renders one chat, and the chats that may follow it, as escaped text."""
 
 import json
 from collections.abc import Sequence
@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 
 from ds4.chat.conversation import Chat, Message
-from ds4.chat.dialect import Dialect
+from ds4.chat.output.thinking import Thinker
+from ds4.chat.prompt.capabilities import TemplateCapabilities
 from ds4.chat.prompt.entries import Entries, tool_entry
+from ds4.chat.prompt.escaping import Escaper
 from ds4.chat.prompt.plan import Start
 from ds4.chat.prompt.replay import CallMemory, splice
 from ds4.chat.prompt.roles import arrange, split_inline_reasoning
-from ds4.chat.prompt.template import Entry
+from ds4.chat.prompt.template import Entry, Template
 from ds4.errors import RequestError
 
 _RESERVED_OPTIONS = ("messages", "conversation", "tools", "chat_template", "tokenize")
@@ -29,22 +31,36 @@ class Opening:
     """The client's own start of the reply."""
 
 
-class Draft:
-    def __init__(
-        self, dialect: Dialect, memory: CallMemory, chat: Chat, *, think: bool, now: datetime
-    ) -> None:
-        _check(chat, dialect)
-        self._dialect, self._now = dialect, now
-        thinker, wish = dialect.thinker, chat.thinking
+@dataclass(frozen=True)
+class Renderer:
+    """The parts of a model's chat format that every rendering uses."""
+
+    template: Template
+    thinker: Thinker
+    capabilities: TemplateCapabilities
+    escaper: Escaper
+    memory: CallMemory
+    call_token: int | None
+    """The token that begins every tool call, if there is one."""
+    call_ending: str
+    """What a model writes between the last value of its last call and its stop token."""
+
+
+class Rendering:
+    def __init__(self, renderer: Renderer, chat: Chat, *, think: bool, now: datetime) -> None:
+        _check(chat, renderer)
+        self._renderer, self._now = renderer, now
+        thinker, wish = renderer.thinker, chat.thinking
         self.think = (think if wish.enabled is None else wish.enabled) and wish.budget != 0
 
         # Tools that may not be called stay in the prompt where they can, to keep it cached.
         forbidden = chat.tool_choice.mode == "none"
-        self.tools = () if forbidden and dialect.call_token is None else chat.tools
+        self.tools = () if forbidden and renderer.call_token is None else chat.tools
         self.may_call = bool(chat.tools) and not forbidden
-        self._tools = dialect.shield.protect_all([tool_entry(tool) for tool in self.tools])
+        self.banned_token = renderer.call_token if self.tools and forbidden else None
+        self._tools = renderer.escaper.escape_all([tool_entry(tool) for tool in self.tools])
 
-        self._options = dialect.shield.protect_all(chat.template_options)
+        self._options = renderer.escaper.escape_all(chat.template_options)
         for switch in ("thinking", "reasoning_effort"):
             self._options.pop(switch, None)
         effort = wish.effort if self.think or thinker.has_switch else "minimal"
@@ -55,18 +71,18 @@ class Draft:
         if thinker.style:
             messages = [split_inline_reasoning(message, thinker.style) for message in messages]
         self._written = messages.pop() if chat.continue_last else None
-        self.messages = arrange(messages, dialect.habits, self._tool_guide())
-        self._convert(memory)
+        self.messages = arrange(messages, renderer.capabilities, self._tool_guide())
+        self._convert(renderer.memory)
 
     def opening(self) -> Opening:
-        style, written = self._dialect.thinker.style, self._written
+        style, written = self._renderer.thinker.style, self._written
         if written and written.content:
             # The text goes in afterwards, so that the template cannot trim its end.
             turn = self._entries([replace(written, content=_CONTINUE_HERE)])
             text, found, _ = self._render(turn, open_reply=False).rpartition(_CONTINUE_HERE)
             if not found:
                 raise RequestError("the model's chat template cannot continue a reply", "messages")
-            return Opening(text + self._protect(written.content), "answering", written=written)
+            return Opening(text + self._escape(written.content), "answering", written=written)
 
         text = self._render([])
         if style is None:
@@ -75,9 +91,9 @@ class Draft:
         if written and written.reasoning:
             if (off := text.rfind(style.open)) >= 0 and text.rstrip().endswith(style.close):
                 text = text[:off]
-            text += ("" if is_open else style.open) + self._protect(written.reasoning)
+            text += ("" if is_open else style.open) + self._escape(written.reasoning)
             return Opening(text, "thinking", written=written)
-        thinker = self._dialect.thinker
+        thinker = self._renderer.thinker
         if not self.think and (is_open or (thinker.thinks and not thinker.has_switch)):
             if not text.rstrip().endswith(style.close):
                 text += ("" if is_open else style.open) + style.end(may_call=self.may_call)
@@ -96,45 +112,45 @@ class Draft:
         return self._run_template([*system, *self._entries([message])], open_reply=True)
 
     def _tool_guide(self) -> str | None:
-        habits = self._dialect.habits.tools
-        if not self.tools or habits is None:
+        capabilities = self._renderer.capabilities.tools
+        if not self.tools or capabilities is None:
             return None
-        if habits.lists_tools:
-            return "" if habits.lists_only_in_system else None
-        # The example goes in after shielding, because its markers are meant as tokens.
+        if capabilities.lists_tools:
+            return "" if capabilities.lists_only_in_system else None
+        # The example goes in after escaping, because its markers are meant as tokens.
         listing = "\n".join(
             json.dumps(tool_entry(tool)["function"], ensure_ascii=False) for tool in self.tools
         )
         return f"## Tools\n\nYou can call these tools:\n\n{listing}\n\nWrite calls in this form:"
 
     def _convert(self, memory: CallMemory | None) -> None:
-        entries = Entries(self._dialect.habits, self._dialect.shield, memory)
+        entries = Entries(self._renderer.capabilities, self._renderer.escaper, memory)
         self._history, self._replays = entries.convert(self.messages), entries.replays
-        habits = self._dialect.habits.tools
-        if self.tools and habits and not habits.lists_tools:
-            example = habits.format.example("tool_name", "parameter", "value", "0" * 9)
+        capabilities = self._renderer.capabilities.tools
+        if self.tools and capabilities and not capabilities.lists_tools:
+            example = capabilities.format.example("tool_name", "parameter", "value", "0" * 9)
             self._history[0]["content"] += f"\n\n{example}"
 
     def _entries(self, messages: Sequence[Message]) -> list[Entry]:
-        return Entries(self._dialect.habits, self._dialect.shield, None).convert(messages)
+        return Entries(self._renderer.capabilities, self._renderer.escaper, None).convert(messages)
 
-    def _protect(self, text: str) -> str:
-        return self._dialect.shield.protect(text)
+    def _escape(self, text: str) -> str:
+        return self._renderer.escaper.escape(text)
 
     def _render(self, more: list[Entry], *, open_reply: bool = True) -> str:
-        dialect = self._dialect
+        renderer = self._renderer
         text = self._run_template(self._history + more, open_reply=open_reply)
-        if not self._replays or dialect.habits.tools is None:
+        if not self._replays or renderer.capabilities.tools is None:
             return text
-        opener = dialect.thinker.style.open if dialect.thinker.style else ""
-        format = dialect.habits.tools.format
-        if spliced := splice(text, self._replays, format, dialect.call_ending, opener):
+        opener = renderer.thinker.style.open if renderer.thinker.style else ""
+        format = renderer.capabilities.tools.format
+        if spliced := splice(text, self._replays, format, renderer.call_ending, opener):
             return spliced
         self._convert(None)
         return self._render(more, open_reply=open_reply)
 
     def _run_template(self, entries: list[Entry], *, open_reply: bool) -> str:
-        return self._dialect.template.render(
+        return self._renderer.template.render(
             entries,
             self._tools,
             think=self.think,
@@ -144,11 +160,11 @@ class Draft:
         )
 
 
-def _check(chat: Chat, dialect: Dialect) -> None:
+def _check(chat: Chat, renderer: Renderer) -> None:
     choice = chat.tool_choice
     if not chat.messages:
         raise RequestError("messages must not be empty", "messages")
-    if chat.tools and choice.mode != "none" and dialect.habits.tools is None:
+    if chat.tools and choice.mode != "none" and renderer.capabilities.tools is None:
         raise RequestError("this model's chat template has no tool calls that ds4 knows", "tools")
     if choice.mode == "required" and not chat.tools:
         raise RequestError("tool_choice asks for a call, but there are no tools", "tool_choice")

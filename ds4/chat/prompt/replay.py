@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ds4.chat.conversation import Message, ToolCall
-from ds4.chat.prompt.escaping import Shield
+from ds4.chat.prompt.escaping import Escaper
 from ds4.chat.tokenizer import Tokenizer
 from ds4.chat.tools.base import CallFormat
 
@@ -32,7 +32,7 @@ class SampledTurn:
 
 @dataclass(frozen=True)
 class Replay:
-    """Shielded text to put in place of a placeholder."""
+    """Escaped text to put in place of a placeholder."""
 
     calls: str
     from_thought: str | None
@@ -42,8 +42,8 @@ class Replay:
 class CallMemory:
     """The latest turns that called tools, by their first call's id."""
 
-    def __init__(self, tokenizer: Tokenizer, shield: Shield, capacity: int = _CAPACITY) -> None:
-        self._tokenizer, self._shield, self._capacity = tokenizer, shield, capacity
+    def __init__(self, tokenizer: Tokenizer, escaper: Escaper, capacity: int = _CAPACITY) -> None:
+        self._tokenizer, self._escaper, self._capacity = tokenizer, escaper, capacity
         self._turns: OrderedDict[str, SampledTurn] = OrderedDict()
         self._size = 0
         self._lock = threading.Lock()
@@ -77,7 +77,7 @@ class CallMemory:
                 skip -= len(pieces[index])
                 index += 1
             straddling = pieces[index - 1][skip:].decode(errors="replace") if skip else ""
-            return straddling + self._shield.spell(turn.tokens[index:])
+            return straddling + self._escaper.spell(turn.tokens[index:])
 
         echoed = (
             sampled.reasoning == (message.reasoning or "").strip()
@@ -89,7 +89,7 @@ class CallMemory:
 
 
 def placeholder(number: int, part: str) -> str:
-    """No message can hold this, because the shield rewrites its brackets."""
+    """No message can hold this, because the escaper rewrites its brackets."""
     return f"\ufdd1{part}{number}\ufdd1"
 
 

@@ -11,27 +11,27 @@ from ds4.chat.prompt.capabilities import TemplateCapabilities
 
 
 def arrange(
-    messages: Sequence[Message], habits: TemplateCapabilities, tool_guide: str | None
+    messages: Sequence[Message], capabilities: TemplateCapabilities, tool_guide: str | None
 ) -> list[Message]:
     """`tool_guide` joins the system message. Even an empty one makes sure that there is one."""
     leading = list(takewhile(lambda message: message.role == "system", messages))
     rest = list(messages[len(leading) :])
-    if not habits.late_system:
+    if not capabilities.late_system:
         rest = [replace(each, role="user") if each.role == "system" else each for each in rest]
-    if habits.tools is None:
+    if capabilities.tools is None:
         rest = list(map(_without_tools, rest))
-    elif not habits.tools.parallel:
+    elif not capabilities.tools.parallel:
         rest = list(_one_call_at_a_time(rest))
 
     rules = _join(*(message.content for message in leading), tool_guide or "")
     head = [Message("system", rules)] if leading or tool_guide is not None else []
-    if head and not habits.system:
+    if head and not capabilities.system:
         head = []
         if rest and rest[0].role == "user":
             rest[0] = replace(rest[0], content=_join(rules, rest[0].content))
         else:
             rest.insert(0, Message("user", rules))
-    return head + (_alternating(rest) if habits.alternates else rest)
+    return head + (_alternating(rest) if capabilities.alternates else rest)
 
 
 def split_inline_reasoning(message: Message, style: Style) -> Message:
