@@ -13,12 +13,12 @@ from ds4.kernels.selection import select_ops
 from ds4.model import device
 from ds4.model.fit import memory_budget
 from ds4.model.forward.runner import Runner
-from ds4.model.install_kernels import tune
+from ds4.model.install_kernels import install_kernels
 from ds4.model.loading import load_model
 from ds4.model.source.folder import find_model
 from ds4.model.source.tokenizer import load_tokenizer
 from ds4.model.state.quantized import quantize_caches
-from ds4.model.warmup import rehearse
+from ds4.model.warmup import warmup
 from ds4.prompt_file import read_prompt
 from ds4.settings import Settings
 
@@ -44,7 +44,7 @@ def run_sweep(settings: Settings, sweep: Sweep) -> Iterator[Frontier]:
     module = load_model(folder, settings.trust_remote_code, memory).module
     if settings.kv_bits:
         quantize_caches(module, settings.kv_bits, folder.name)
-    tune(module, ops)
+    install_kernels(module, ops)
     runner = Runner(module, ops)
 
     if text is None:
@@ -63,5 +63,5 @@ def run_sweep(settings: Settings, sweep: Sweep) -> Iterator[Frontier]:
 
     memory = device.usable_memory()
     device.limit_memory(memory, memory, settings.wire_memory)
-    ops.calibrate(lambda: rehearse(runner))
+    ops.calibrate(lambda: warmup(runner))
     return walk(runner, tokens, frontiers, sweep.gen_tokens, settings.prefill_chunk)

@@ -17,7 +17,7 @@ from ds4.kernels.verdict import Verdict
 from ds4.model.forward.runner import Runner
 from ds4.model.source.config import head_kind
 from ds4.model.source.folder import ModelFolder, find_model
-from ds4.model.warmup import rehearse
+from ds4.model.warmup import warmup
 from ds4.settings import Parallel, Settings
 
 log = logging.getLogger(__name__)
@@ -46,11 +46,11 @@ class Leader(Host):
         return Hosted(share.model, runner, share.model.weight_bytes + tightest(rooms))
 
     def calibrate(self, runner: Runner) -> tuple[Verdict, ...]:
-        def rehearse_everywhere() -> None:
-            rehearse(runner)
+        def warmup_everywhere() -> None:
+            warmup(runner)
             self._orders.send("calibrate")
 
-        return runner.ops.calibrate(rehearse_everywhere)
+        return runner.ops.calibrate(warmup_everywhere)
 
     def wait(self, mail: SimpleQueue[Message], seconds: float | None) -> Message:
         """A rank that waits in a collective spins, so the followers are told how long to sleep."""

@@ -22,7 +22,7 @@ from ds4.model.fit import MB, memory_budget
 from ds4.model.forward.hooks import intercept
 from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span, Step
-from ds4.model.install_kernels import tune
+from ds4.model.install_kernels import install_kernels
 from ds4.model.loading import LoadedModel
 from ds4.model.source.folder import ModelFolder, find_model
 from ds4.model.state.cache import Footprint
@@ -94,7 +94,7 @@ def load_together(link: Link, folder: ModelFolder, settings: Settings, way: Para
         if settings.kv_bits:
             quantize_caches(model.module, settings.kv_bits, folder.name)
         ops = select_ops(settings)
-        tune(model.module, ops)
+        install_kernels(model.module, ops)
         return Share(model, ops, memory), taken
 
     share, taken = link.together(load, ModelError)

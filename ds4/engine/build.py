@@ -14,7 +14,7 @@ from ds4.engine.chunk_sizer import ChunkSizer
 from ds4.engine.drafting import Drafting
 from ds4.engine.host import Host
 from ds4.engine.loop import StepLoop
-from ds4.kernels.plain_sampling import Draw
+from ds4.kernels.reference_sampling import Draw
 from ds4.kernels.verdict import Verdict
 from ds4.model import device
 from ds4.model.fit import MB

@@ -8,11 +8,11 @@ from ds4.kernels.selection import select_ops
 from ds4.kernels.verdict import Verdict
 from ds4.model.fit import memory_budget
 from ds4.model.forward.runner import Runner
-from ds4.model.install_kernels import tune
+from ds4.model.install_kernels import install_kernels
 from ds4.model.loading import LoadedModel, load_model
 from ds4.model.source.folder import ModelFolder, find_model
 from ds4.model.state.quantized import quantize_caches
-from ds4.model.warmup import rehearse
+from ds4.model.warmup import warmup
 from ds4.settings import Settings
 
 Message = TypeVar("Message")
@@ -39,11 +39,11 @@ class Host:
         if settings.kv_bits:
             quantize_caches(model.module, settings.kv_bits, folder.name)
         ops = select_ops(settings)
-        tune(model.module, ops)
+        install_kernels(model.module, ops)
         return Hosted(model, Runner(model.module, ops), memory)
 
     def calibrate(self, runner: Runner) -> tuple[Verdict, ...]:
-        return runner.ops.calibrate(lambda: rehearse(runner))
+        return runner.ops.calibrate(lambda: warmup(runner))
 
     def wait(self, mail: SimpleQueue[Message], seconds: float | None) -> Message:
         """How the idle engine waits. Raises queue.Empty when the time is up."""

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ds4.engine.request import Sampling, Token
 from ds4.engine.sequence import Sequence
 from ds4.kernels.ops import Ops
-from ds4.kernels.plain_sampling import Draw
+from ds4.kernels.reference_sampling import Draw
 
 REPETITION_WINDOW = 64
 

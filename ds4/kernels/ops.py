@@ -11,7 +11,7 @@ from itertools import accumulate
 import mlx.core as mx
 from mlx_lm.models.gated_delta import gated_delta_kernel, gated_delta_ops
 
-from ds4.kernels import plain_sampling
+from ds4.kernels import reference_sampling
 from ds4.kernels.layers import (
     Block,
     BlockEnd,
@@ -24,8 +24,8 @@ from ds4.kernels.layers import (
     Rope,
     Rotation,
 )
-from ds4.kernels.plain_8bit import Rows8, dequantize, quantize
-from ds4.kernels.plain_sampling import Draw
+from ds4.kernels.reference_8bit import Rows8, dequantize, quantize
+from ds4.kernels.reference_sampling import Draw
 from ds4.kernels.verdict import Verdict
 
 
@@ -61,8 +61,8 @@ class Ops:
     speeds_up_layers = False
     """Whether the callables from `linear` to `block_end` beat a model's own modules."""
 
-    def calibrate(self, rehearse: Callable[[], None]) -> tuple[Verdict, ...]:
-        """Before serving, check the kernels for the shapes that `rehearse` passes to these ops."""
+    def calibrate(self, warmup: Callable[[], None]) -> tuple[Verdict, ...]:
+        """Before serving, check the kernels for the shapes that `warmup` passes to these ops."""
         return ()
 
     def attend(
@@ -187,7 +187,7 @@ class Ops:
 
     def sample(self, logits: mx.array, draws: Sequence[Draw]) -> mx.array:
         """One uint32 token for each row of [rows, vocabulary] logits."""
-        return plain_sampling.sample(logits, draws)
+        return reference_sampling.sample(logits, draws)
 
     def linear(self, matrix: Matrix) -> Layer:
         def run(x: mx.array) -> mx.array:

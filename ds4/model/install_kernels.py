@@ -23,7 +23,7 @@ _LLAMA_STYLE_BLOCKS = (llama.TransformerBlock, qwen2.TransformerBlock, qwen3.Tra
 _Methods = dict[str, Callable[..., mx.array]]
 
 
-def tune(model: Module, ops: Ops) -> None:
+def install_kernels(model: Module, ops: Ops) -> None:
     """Changes this instance only. Its weights are shared with the ops, and must be final."""
     if not ops.speeds_up_layers:
         return

@@ -1,11 +1,11 @@
 """Shows the ops every shape that this model will give them, so that they can check kernels."""
 
-from ds4.kernels.plain_sampling import Draw
+from ds4.kernels.reference_sampling import Draw
 from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span
 
 
-def rehearse(runner: Runner) -> None:
+def warmup(runner: Runner) -> None:
     """A packed step with marks, a draw, and a copy of a checkpoint."""
     caches = runner.new_cache(), runner.new_cache()
     logits = runner.forward([Span(cache, (1, 2), stops=(2,)) for cache in caches]).logits

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ds4.kernels.ops import Ops
-from ds4.kernels.plain_sampling import Draw, gumbel
+from ds4.kernels.reference_sampling import Draw, gumbel
 from ds4.model.architectures.heads.dflash import DFlashHead
 from ds4.model.loading import weight_bytes
 from ds4.speculate.draft import Draft

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from ds4.kernels.plain_sampling import Draw
+from ds4.kernels.reference_sampling import Draw
 from ds4.model.state.cache import SequenceCache
 from ds4.speculate.draft import Draft
 from ds4.tokens import Tokens

@@ -7,7 +7,7 @@ from ds4.errors import ModelError
 from ds4.model.architectures.heads.loading import attach_dflash, attach_mtp
 from ds4.model.fit import memory_budget
 from ds4.model.forward.runner import Runner
-from ds4.model.install_kernels import tune
+from ds4.model.install_kernels import install_kernels
 from ds4.model.loading import load_model
 from ds4.model.source.config import head_kind
 from ds4.model.source.folder import ModelFolder, find_model
@@ -76,7 +76,7 @@ def _draft_model(target: ModelFolder, runner: Runner, settings: Settings) -> Dra
     folder = find_model(settings.speculation.draft_model, settings.trust_remote_code, memory=memory)
     _check_vocabulary(target, folder, runner.vocabulary, settings.trust_remote_code)
     model = load_model(folder, settings.trust_remote_code, memory)
-    tune(model.module, runner.ops)
+    install_kernels(model.module, runner.ops)
     own = Runner(model.module, runner.ops)
     return DraftModel(own, model.weight_bytes, folder.context, runner.vocabulary)
 

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from ds4.kernels.cpu.machine import instruction_sets
 from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span
-from ds4.model.install_kernels import tune
+from ds4.model.install_kernels import install_kernels
 from tests.kernels.backends import needs_avx2, ops_for
 
 pytestmark = needs_avx2
@@ -83,7 +83,7 @@ def log_softmax(logits):
 
 def tuned_runner(model):
     ops = ops_for(instruction_sets()[0].name, threads=2)
-    tune(model, ops)
+    install_kernels(model, ops)
     return Runner(model, ops)
 
 

@@ -2,7 +2,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from ds4.kernels.plain_sampling import Draw
+from ds4.kernels.reference_sampling import Draw
 from tests.kernels.backends import each_backend, each_cpu, each_dtype, ops_for
 from tests.kernels.references import Maker
 

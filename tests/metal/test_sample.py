@@ -5,7 +5,7 @@ import mlx.core as mx
 import pytest
 
 from ds4.kernels.ops import Ops
-from ds4.kernels.plain_sampling import Draw
+from ds4.kernels.reference_sampling import Draw
 from tests.metal.backend import FLOATS, normal
 
 FILTERS = [

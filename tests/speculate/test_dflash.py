@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ds4.kernels.plain_sampling import Draw
+from ds4.kernels.reference_sampling import Draw
 from ds4.model.forward.span import Span
 from ds4.speculate import dflash
 from ds4.speculate.drafter import Context

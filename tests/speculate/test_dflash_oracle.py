@@ -9,7 +9,7 @@ from mlx import nn
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model
 
-from ds4.kernels.plain_sampling import Draw
+from ds4.kernels.reference_sampling import Draw
 from ds4.model.forward.span import Span
 from ds4.speculate.drafter import Context
 from tests.support.driving import text

@@ -21,7 +21,7 @@ from ds4.kernels.layers import (
     Rotation,
 )
 from ds4.kernels.ops import Ops, Segment
-from ds4.kernels.plain_sampling import Draw
+from ds4.kernels.reference_sampling import Draw
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from ds4.kernels.metal.rows_case import RowsCase
 from ds4.kernels.metal.sample_case import SampleCase
 from ds4.kernels.metal.store import VerdictStore
 from ds4.kernels.ops import Ops, Segment
-from ds4.kernels.plain_8bit import Rows8
-from ds4.kernels.plain_sampling import Draw
+from ds4.kernels.reference_8bit import Rows8
+from ds4.kernels.reference_sampling import Draw
 from ds4.kernels.verdict import Verdict
 from ds4.metal import attention, checkpoint, gated_delta, sampling
 from ds4.metal.library import Library
@@ -33,8 +33,8 @@ class MetalOps(Ops):
         self._declined: dict[Case, None] = {}
         """The cases that a kernel covers but the twin ran, in order of first use."""
 
-    def calibrate(self, rehearse: Callable[[], None]) -> tuple[Verdict, ...]:
-        rehearse()
+    def calibrate(self, warmup: Callable[[], None]) -> tuple[Verdict, ...]:
+        warmup()
         verdicts = settle(
             dict.fromkeys(relative for case in self._declined for relative in case.family()),
             lambda case: MetalOps(self._library, [case]),

@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from ds4.kernels.metal.case import LAYERS, Case, Run, scratch, type_name
 from ds4.kernels.ops import Ops
-from ds4.kernels.plain_8bit import Rows8, quantize
+from ds4.kernels.reference_8bit import Rows8, quantize
 from ds4.metal import checkpoint
 from ds4.metal.library import FLOATS
 

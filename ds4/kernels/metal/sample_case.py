@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from ds4.kernels.metal.case import LAYERS, Case, Run, type_name
 from ds4.kernels.ops import Ops
-from ds4.kernels.plain_sampling import Draw
+from ds4.kernels.reference_sampling import Draw
 from ds4.metal import sampling
 from ds4.metal.library import FLOATS
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ds4.kernels.ops import Ops
-from ds4.kernels.plain_8bit import Rows8
+from ds4.kernels.reference_8bit import Rows8
 from ds4.model.state.cache import Mark, SequenceCache
 from ds4.model.state.layer_state import Opaque, Rows, State, arrays_in
 

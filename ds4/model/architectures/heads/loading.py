@@ -20,7 +20,7 @@ from ds4.model.architectures.heads.target import MisfitError, Target
 from ds4.model.architectures.wide_experts import widen_experts
 from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span
-from ds4.model.install_kernels import tune
+from ds4.model.install_kernels import install_kernels
 from ds4.model.source.config import head_kind
 from ds4.model.source.folder import ModelFolder
 
@@ -88,7 +88,7 @@ def _install(head: MtpHead | DFlashHead, weights: Weights, runner: Runner) -> No
         widen_experts(head)
     head.eval()
     mx.eval(head.parameters())
-    tune(head, runner.ops)
+    install_kernels(head, runner.ops)
     runner.attach(head)
 
 

@@ -7,7 +7,7 @@
 
 namespace ds4 {
 
-// See Draw in plain_sampling.py, which defines the token that each draw gives.
+// See Draw in reference_sampling.py, which defines the token that each draw gives.
 struct Draw {
   uint64_t key;
   float temperature;

@@ -8,7 +8,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
 from ds4.kernels.ops import Ops
-from ds4.model.install_kernels import tune
+from ds4.model.install_kernels import install_kernels
 from tests.kernels.backends import each_cpu, ops_for
 from tests.kernels.references import assert_close, exact
 
@@ -27,7 +27,7 @@ SMALL = {
 
 def assert_tuning_keeps_the_logits(model, ops):
     expected = exact(model(TOKENS))
-    tune(model, ops)
+    install_kernels(model, ops)
     cache = make_prompt_cache(model)
     stepped = [model(TOKENS[:, :7], cache=cache), model(TOKENS[:, 7:], cache=cache)]
     assert_close(model(TOKENS), expected, 1e-4)
@@ -74,7 +74,7 @@ def primitives(array, tmp_path):
 def test_a_block_is_two_kernels_and_only_the_given_model_changes(tmp_path):
     tuned, other = (llama.Model(llama.ModelArgs.from_dict(SMALL)) for _ in range(2))
     mx.eval(TOKENS, other.parameters())
-    tune(tuned, ops_for("avx2"))
+    install_kernels(tuned, ops_for("avx2"))
     # Two blocks, the embedding, the last norm and the tied head.
     assert primitives(tuned(TOKENS), tmp_path).count("Ds4Kernel") == 2 * 2 + 3
     assert "Ds4Kernel" not in primitives(other(TOKENS), tmp_path)
@@ -82,7 +82,7 @@ def test_a_block_is_two_kernels_and_only_the_given_model_changes(tmp_path):
 
 def test_the_swiglu_of_another_architecture_is_one_kernel(tiny_model, tmp_path):
     model, _ = load_model(tiny_model("qwen3_5", script=None, bits=None).path)
-    tune(model, ops_for("avx2"))
+    install_kernels(model, ops_for("avx2"))
     x = mx.array(np.ones((1, 1, 64), np.float32))
     assert primitives(model.layers[0].mlp(x), tmp_path) == ["Ds4Kernel"]
 
@@ -90,5 +90,5 @@ def test_the_swiglu_of_another_architecture_is_one_kernel(tiny_model, tmp_path):
 def test_plain_ops_leave_a_model_alone():
     model = llama.Model(llama.ModelArgs.from_dict(SMALL))
     before = [type(module) for module in model.modules()]
-    tune(model, Ops())
+    install_kernels(model, Ops())
     assert [type(module) for module in model.modules()] == before
