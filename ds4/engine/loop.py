@@ -46,7 +46,7 @@ class StepLoop:
         admission = Admission(budget, self.store, disk, self._rebuilds, runner.new_cache)
         self._scheduler = Scheduler(admission, self.store, pace, settings.max_batch)
         # On a CPU, Python and the model compete for the same cores, so there is nothing to hide.
-        self._stepper = Executor(runner, pace, self._guard, overlap=device.has_gpu())
+        self._stepper = Executor(runner, pace, self._guard, overlap=device.overlaps_steps())
 
     @property
     def has_requests(self) -> bool:

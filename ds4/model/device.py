@@ -5,6 +5,8 @@ import ctypes
 import mlx.core as mx
 import psutil
 
+from ds4.mac_settings import MacSettings, mac_settings
+
 _MOST_POOLED_GPU = 1 << 30
 _MOST_POOLED_CPU = 32 << 20
 """The system's allocator is cheap, so a CPU gains little from a pool."""
@@ -14,9 +16,14 @@ def has_gpu() -> bool:
     return mx.default_device() == mx.gpu
 
 
+def overlaps_steps() -> bool:
+    """Whether a decode step is queued before the one ahead of it is read."""
+    return mac_settings() is not MacSettings.OFF
+
+
 def matmul_tile() -> int:
     """The rows that a quantized matrix product works on at a time."""
-    return 64 if mx.metal.is_available() else 16
+    return 16 if mac_settings() is MacSettings.OFF else 64
 
 
 def usable_memory() -> int:

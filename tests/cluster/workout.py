@@ -18,7 +18,6 @@ from ds4.cluster.serving import join
 from ds4.engine.build import build_loop
 from ds4.engine.engine import Engine
 from ds4.errors import ModelError
-from ds4.model import device
 from ds4.model.forward import runner
 from ds4.settings import Settings, Speculation
 from tests.support.drafts import Oracle, assert_partly_accepted, open_gate
@@ -81,7 +80,7 @@ def exercise(driver, oracle):
 
 
 def lead(link, case, settings, patch):
-    patch.setattr(device, "has_gpu", lambda: case.get("overlap", False))
+    patch.setenv("DS4_MAC_SETTINGS", "cpu" if case.get("overlap") else "off")
     patch.setattr("ds4.engine.drafting.measure_curve", lambda *_: [(1, 1.0), (2, 1.1)])
     open_gate(patch)
     oracle = Oracle([], period=43, tree=True).install(patch)

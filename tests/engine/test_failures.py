@@ -5,7 +5,6 @@ import pytest
 from ds4.engine import executor as stepper
 from ds4.engine.sampler import Drawn
 from ds4.errors import EngineError
-from ds4.model import device
 from ds4.model.forward.runner import Runner
 from tests.support.driving import PATIENCE, text
 
@@ -65,7 +64,7 @@ def test_after_an_error_on_the_device_nothing_is_kept_and_the_next_is_served(
 
 
 def test_an_error_in_the_step_left_in_flight_costs_only_the_checkpoints(drive, monkeypatch):
-    monkeypatch.setattr(device, "has_gpu", lambda: True)
+    monkeypatch.setenv("DS4_MAC_SETTINGS", "cpu")
     driver = drive()
     with monkeypatch.context() as patch:
 

@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from ds4.kernels.metal.ops import MetalOps
+from ds4.kernels.metal.ops import UncheckedMetalOps
 from ds4.metal.library import Library
 from tests.metal import emulator
 
@@ -53,16 +53,13 @@ class Backend:
         return launch
 
 
-class Unchecked(MetalOps):
+class Unchecked(UncheckedMetalOps):
     """Runs every kernel that covers a call, without a self-check."""
 
     def __init__(self):
         backend = Backend()
         super().__init__(backend.library)
         self.launches = backend.launches
-
-    def _runs(self, case):
-        return case is not None
 
 
 def normal(seed, shape, dtype=mx.float32):

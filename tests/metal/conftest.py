@@ -23,7 +23,8 @@ def as_on_a_mac(monkeypatch, cache_folder):
 
     def pretend(*edit):
         backend = Backend(*edit)
-        monkeypatch.setattr(selection, "_has_metal", lambda: True)
+        monkeypatch.setenv("DS4_MAC_SETTINGS", "metal")
+        monkeypatch.setattr(selection, "UncheckedMetalOps", selection.MetalOps)
         monkeypatch.setattr(selection, "Library", lambda build: backend.library)
         monkeypatch.setattr(check, "_ratio", lambda *_: 2.0)
         return backend

@@ -7,7 +7,6 @@ import pytest
 from openai import OpenAI
 
 from ds4.engine.sampler import Drawn
-from ds4.model import device
 from ds4.service.startup import start
 from ds4.settings import Settings
 from tests.support.driving import Driver, text
@@ -86,7 +85,7 @@ def test_a_served_chat_thinks_answers_and_resumes(tiny_model, as_on_a_mac):
 def test_a_decoded_token_costs_one_submission_and_one_overlapped_wait(
     tiny_model, monkeypatch, batch
 ):
-    monkeypatch.setattr(device, "has_gpu", lambda: True)
+    monkeypatch.setenv("DS4_MAC_SETTINGS", "cpu")
     calls = []
 
     def record(owner, name):

@@ -1,5 +1,6 @@
 """Drives the real engine with token ids, below the chat layer."""
 
+import os
 import threading
 from contextlib import contextmanager
 
@@ -76,9 +77,11 @@ class Driver:
     def __init__(self, folder, **settings):
         self.folder = folder
         settings.setdefault("kv_disk_space_mb", 4096 if "kv_disk_dir" in settings else 0)
+        # Stock ops, unless the run asks for the Metal kernels by name.
+        kernels = "auto" if os.environ.get("DS4_MAC_SETTINGS") == "metal" else "off"
         settings = Settings(
             model=str(folder),
-            **{"speculation": Speculation(types=("none",)), "kernels": "off", **settings},
+            **{"speculation": Speculation(types=("none",)), "kernels": kernels, **settings},
         )
 
         def build():

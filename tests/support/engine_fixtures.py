@@ -13,17 +13,17 @@ def architecture(request):
     return request.param
 
 
-@pytest.fixture(params=[False, True], ids=["in step", "overlapped"])
+@pytest.fixture(params=[False, True], ids=["in_step", "overlapped"])
 def overlap(request, monkeypatch):
-    """Both ways of running the loop: a CPU's, and a GPU's."""
-    monkeypatch.setattr(device, "has_gpu", lambda: request.param)
+    """Runs a test with a CPU's settings and with a Mac's."""
+    if device.overlaps_steps() != request.param:
+        monkeypatch.setenv("DS4_MAC_SETTINGS", "cpu" if request.param else "off")
     return request.param
 
 
 @pytest.fixture
-def drive(tiny_model, monkeypatch):
+def drive(tiny_model):
     """Starts engines on tiny models with a random head, and closes them."""
-    monkeypatch.setattr(device, "matmul_tile", lambda: 16)
     drivers = []
 
     def start(architecture="qwen3", config=None, **settings):

@@ -132,6 +132,16 @@ class MetalOps(Ops):
         return attention.attend(self._library, queries, keys, values, extents, scale, sinks)
 
 
+class UncheckedMetalOps(MetalOps):
+    """Runs every kernel that covers a call. The emulator's speed could not decide which to keep."""
+
+    def calibrate(self, rehearse: Callable[[], None]) -> tuple[Verdict, ...]:
+        return ()
+
+    def _runs(self, case: Case | None) -> bool:
+        return case is not None
+
+
 def _groups(segments: Sequence[Segment]) -> Iterator[list[Segment]]:
     """Neighbours that fit one launch. A long segment is always alone."""
     group: list[Segment] = []
