@@ -1,1 +1,4 @@
-"""The HTTP APIs. Nothing here touches MLX."""
+"""The HTTP APIs. Start at `app` for the routes, and at `gateway` for a request's life.
+
+Each API's folder translates a body to the service's request, and encodes the service's events.
+"""

@@ -19,10 +19,10 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 class Usage:
     prompt_tokens: int
     cached_tokens: int
-    """Of the prompt's tokens."""
+    """How many of the prompt's tokens came from the cache."""
     completion_tokens: int
     reasoning_tokens: int
-    """Of the completion's tokens."""
+    """How many of the completion's tokens were reasoning."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +76,7 @@ class Finished:
     reason: FinishReason
     stop_string: str | None
     message: Message
-    """The choice's Output events, folded."""
+    """The choice's Output events, joined into one message."""
     usage: Usage
     timings: Timings
     drafts: DraftCounts

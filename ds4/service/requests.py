@@ -11,7 +11,7 @@ from ds4.engine.request import Sampling
 class Generation:
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None
-    """Clamped to the room left in the context."""
+    """Lowered to the tokens that are left in the context."""
     stop: tuple[str, ...] = ()
     n: int = 1
     logprobs: int | None = None
@@ -28,5 +28,5 @@ class ChatRequest:
 @dataclass(frozen=True)
 class CompletionRequest:
     prompt: str | Sequence[int]
-    """Raw input: here a control token's spelling is that token."""
+    """No template is applied, and text that spells a control token becomes that token."""
     generation: Generation = Generation()

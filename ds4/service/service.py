@@ -40,14 +40,14 @@ class Service:
         engine: Engine,
         chats: ChatFormat,
         info: ModelInfo,
-        journal: RequestLog,
+        request_log: RequestLog,
         sampling: Sampling,
         max_tokens: int | None,
     ) -> None:
         self.info = info
         self._engine = engine
         self._chats = chats
-        self._journal = journal
+        self._request_log = request_log
         self._sampling = sampling
         self._max_tokens = max_tokens
         self._follow_ups = ThreadPoolExecutor(1, thread_name_prefix="ds4-follow-up")
@@ -80,7 +80,7 @@ class Service:
                 Choice(index, len(prompt.tokens), parser, self._chats.token_bytes, turn.emit)
             )
         for choice in turn.choices:
-            # Far apart, so that seed 1's second choice is not seed 2's first.
+            # The offset is large so that seed 1's second choice differs from seed 2's first.
             seed = None if sampling.seed is None else sampling.seed + (choice.index << 64)
             own = replace(
                 shared, sampling=replace(sampling, seed=seed), constrained=choice.parser.constrained
@@ -122,7 +122,7 @@ class Service:
     def close(self) -> None:
         self._engine.close()
         self._follow_ups.shutdown()
-        self._journal.close()
+        self._request_log.close()
 
     def _prompt(self, request: ChatRequest | CompletionRequest) -> Prompt:
         if isinstance(request, ChatRequest):
@@ -142,12 +142,12 @@ class Service:
     def _reply_limit(self, prompt: Prompt, generation: Generation, field: str) -> int:
         if not prompt.tokens:
             raise RequestError("the prompt has no tokens", field)
-        room = self.info.context - len(prompt.tokens)
-        if room < 1:
+        free_tokens = self.info.context - len(prompt.tokens)
+        if free_tokens < 1:
             raise ContextOverflowError(len(prompt.tokens), self.info.context - 1, field)
         if generation.max_tokens is not None and generation.max_tokens < 1:
             raise RequestError("max_tokens must be at least 1", "max_tokens")
-        return min(generation.max_tokens or self._max_tokens or room, room)
+        return min(generation.max_tokens or self._max_tokens or free_tokens, free_tokens)
 
     def _queue_follow_up(self, turn: Turn) -> None:
         with suppress(RuntimeError):  # The service has closed.
@@ -156,7 +156,7 @@ class Service:
     def _follow_up(self, turn: Turn) -> None:
         try:
             self._predict_next_turn(turn)
-            self._journal.record(turn)
+            self._request_log.record(turn)
         except Exception:
             log.exception("Could not follow up on a request")
         turn.forget()

@@ -101,7 +101,7 @@ class ToolDefinition(Shape):
         return self
 
 
-class Choice(Shape):
+class ToolChoiceField(Shape):
     type: Literal["auto", "none", "any", "tool"]
     name: Name | None = None
     disable_parallel_tool_use: bool = False
@@ -137,7 +137,7 @@ class MessagesBody(SamplingFields):
     stop_sequences: StopList = Field(default_factory=list)
     stream: bool = False
     tools: Tools[ToolDefinition] = Field(default_factory=list)
-    tool_choice: Choice = Choice(type="auto")
+    tool_choice: ToolChoiceField = ToolChoiceField(type="auto")
     output_config: OutputConfig = OutputConfig()
     output_format: Format = Format()
     chat_template_kwargs: Json = Field(default_factory=dict)

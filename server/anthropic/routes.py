@@ -6,7 +6,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ds4.server.anthropic.body import MessagesBody, thinking_if_asked
-from ds4.server.anthropic.reply import MessageReply
+from ds4.server.anthropic.encoder import MessageEncoder
 from ds4.server.gateway import Gateway
 from ds4.server.http.body import read_body
 from ds4.server.http.wire import json_response
@@ -17,8 +17,8 @@ async def messages(gateway: Gateway, request: Request) -> Response:
     raw, body = await read_body(request, MessagesBody.read)
     generation = body.build_generation(body.max_tokens, body.stop_sequences)
     chat_request = ChatRequest(body.chat(thinking_if_asked(raw)), generation)
-    reply = MessageReply(gateway.service.info.name)
-    return gateway.respond(reply, chat_request, stream=body.stream)
+    encoder = MessageEncoder(gateway.service.info.name)
+    return gateway.respond(encoder, chat_request, stream=body.stream)
 
 
 async def count_tokens(gateway: Gateway, request: Request) -> Response:

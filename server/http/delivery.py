@@ -6,7 +6,7 @@ from time import monotonic
 from starlette.types import Message, Send
 
 from ds4.errors import Ds4Error
-from ds4.server.common.reply import Reply
+from ds4.server.common.encoder import Encoder
 from ds4.server.http.errors import Problem
 from ds4.server.http.wire import Frame, dump
 
@@ -50,36 +50,36 @@ class Connection:
 
 
 class Streamed:
-    def __init__(self, reply: Reply, connection: Connection, keep_alive: float) -> None:
-        self._reply = reply
+    def __init__(self, encoder: Encoder, connection: Connection, keep_alive: float) -> None:
+        self._encoder = encoder
         self._connection = connection
         self._keep_alive = keep_alive
 
     async def begin(self) -> None:
-        await self._connection.start(self._reply.framing.media_type)
-        await self._write(self._reply.begin())
+        await self._connection.start(self._encoder.framing.media_type)
+        await self._write(self._encoder.begin())
 
     async def advance(self, frames: list[Frame]) -> None:
         if frames:
             await self._write(frames)
         elif self._connection.silence >= self._keep_alive:
-            await self._write(self._reply.keep_alive())
+            await self._write(self._encoder.keep_alive())
 
     async def end(self, frames: list[Frame]) -> None:
-        await self._write([*frames, *self._reply.end()], last=True)
+        await self._write([*frames, *self._encoder.end()], last=True)
 
     async def fail(self, frames: list[Frame], error: Ds4Error) -> None:
-        await self._write([*frames, *self._reply.fail(Problem.of(error))], last=True)
+        await self._write([*frames, *self._encoder.fail(Problem.of(error))], last=True)
 
     async def _write(self, frames: Iterable[Frame], *, last: bool = False) -> None:
-        await self._connection.write(self._reply.framing.encode(list(frames)), last=last)
+        await self._connection.write(self._encoder.framing.encode(list(frames)), last=last)
 
 
 class Whole:
     """One JSON body. A slow one is led by newlines, which parsers skip and idle timers count."""
 
-    def __init__(self, reply: Reply, connection: Connection, keep_alive: float) -> None:
-        self._reply = reply
+    def __init__(self, encoder: Encoder, connection: Connection, keep_alive: float) -> None:
+        self._encoder = encoder
         self._connection = connection
         self._keep_alive = keep_alive
 
@@ -94,7 +94,7 @@ class Whole:
             await connection.write(b"\n")
 
     async def end(self, frames: list[Frame]) -> None:
-        body = dump(self._reply.whole()).encode(errors="replace")
+        body = dump(self._encoder.whole()).encode(errors="replace")
         if not self._connection.started:
             await self._connection.start("application/json", len(body))
         await self._connection.write(body, last=True)
@@ -104,5 +104,5 @@ class Whole:
             raise error
         # The body is left unfinished, which breaks the connection: no client then takes the
         # 200 for a success.
-        for frame in self._reply.fail(Problem.of(error)):
+        for frame in self._encoder.fail(Problem.of(error)):
             await self._connection.write(dump(frame).encode(errors="replace"))

@@ -35,7 +35,7 @@ class CallIds:
                 call_id = message.tool_call_id or _take_call(unanswered, message.name)
                 yield replace(message, tool_call_id=call_id)
                 continue
-            # Nine letters and digits is what the strictest templates take.
+            # A made-up id has nine characters because Mistral's templates take no other.
             unanswered = [
                 replace(call, id=call.id or self._ids.get(key, key[:9]))
                 for call, key in zip(message.tool_calls, keys, strict=True)

@@ -62,7 +62,7 @@ def _entry(info: ModelInfo) -> Json:
         "model": info.name,
         "modified_at": _loaded_at(info),
         "size": info.weight_bytes,
-        # Clients only need a stable key of this form.
+        # Clients use the digest only as a stable key, so the name's hash is enough.
         "digest": hashlib.sha256(info.name.encode(errors="replace")).hexdigest(),
         "details": _details(info),
     }

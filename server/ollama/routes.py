@@ -11,21 +11,21 @@ from ds4.server.http.body import read_body
 from ds4.server.http.wire import json_response
 from ds4.server.ollama.body import ChatBody, GenerateBody
 from ds4.server.ollama.call_ids import CallIds
-from ds4.server.ollama.reply import ChatReply, GenerateReply
+from ds4.server.ollama.encoder import GenerateEncoder, OllamaChatEncoder
 
 
 async def chat(gateway: Gateway, ids: CallIds, request: Request) -> Response:
     raw, body = await read_body(request, ChatBody.read)
     history = [message.message() for message in body.messages]
-    reply = ChatReply(gateway.service.info.name, partial(ids.remember, history))
+    encoder = OllamaChatEncoder(gateway.service.info.name, partial(ids.remember, history))
     if not body.messages:
-        return json_response(reply.loaded())
-    return gateway.respond(reply, body.request(read_thinking(raw), ids), stream=body.stream)
+        return json_response(encoder.loaded())
+    return gateway.respond(encoder, body.request(read_thinking(raw), ids), stream=body.stream)
 
 
 async def generate(gateway: Gateway, request: Request) -> Response:
     raw, body = await read_body(request, GenerateBody.read)
-    reply = GenerateReply(gateway.service.info.name)
+    encoder = GenerateEncoder(gateway.service.info.name)
     if not body.prompt:
-        return json_response(reply.loaded())
-    return gateway.respond(reply, body.request(read_thinking(raw)), stream=body.stream)
+        return json_response(encoder.loaded())
+    return gateway.respond(encoder, body.request(read_thinking(raw)), stream=body.stream)

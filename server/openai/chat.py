@@ -10,17 +10,17 @@ from ds4.server.gateway import Gateway
 from ds4.server.http.body import read_body
 from ds4.server.http.wire import Json
 from ds4.server.openai.chat_body import ChatBody
-from ds4.server.openai.choices import ChoicesReply
+from ds4.server.openai.choices import ChoicesEncoder
 from ds4.service.events import Finished, Scored
 
 
 async def chat_completions(gateway: Gateway, request: Request) -> Response:
     raw, body = await read_body(request, ChatBody.read)
-    reply = ChatReply(gateway.service.info.name, body)
-    return gateway.respond(reply, body.request(read_thinking(raw)), stream=body.stream)
+    encoder = ChatCompletionEncoder(gateway.service.info.name, body)
+    return gateway.respond(encoder, body.request(read_thinking(raw)), stream=body.stream)
 
 
-class ChatReply(ChoicesReply):
+class ChatCompletionEncoder(ChoicesEncoder):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -43,13 +43,13 @@ class ChatReply(ChoicesReply):
                 return {"delta": {}}
 
     def content(self, finished: Finished) -> Json:
-        folded = finished.message
-        message: Json = {"role": "assistant", "content": folded.content}
-        if folded.reasoning:
-            message["reasoning_content"] = folded.reasoning
-        if folded.tool_calls:
-            message["content"] = folded.content or None
-            message["tool_calls"] = [_call(c.id, c.name, c.arguments) for c in folded.tool_calls]
+        whole = finished.message
+        message: Json = {"role": "assistant", "content": whole.content}
+        if whole.reasoning:
+            message["reasoning_content"] = whole.reasoning
+        if whole.tool_calls:
+            message["content"] = whole.content or None
+            message["tool_calls"] = [_call(c.id, c.name, c.arguments) for c in whole.tool_calls]
         return {"message": message}
 
     def logprobs(self, choice: int, scores: list[Scored]) -> Json:

@@ -81,7 +81,7 @@ class AllowedTools(Shape):
     tools: Tools[NamedTool]
 
 
-class Choice(Shape):
+class ToolChoiceField(Shape):
     type: Literal["auto", "none", "required", "function", "allowed_tools"]
     function: Named | None = None
     allowed_tools: AllowedTools | None = None
@@ -133,7 +133,7 @@ class ChatBody(ChoicesBody):
 
     messages: Annotated[Messages[ChatMessage], Field(min_length=1)]
     tools: Tools[FunctionTool] = Field(default_factory=list)
-    tool_choice: Annotated[Choice, AS_TYPE] = Choice(type="auto")
+    tool_choice: Annotated[ToolChoiceField, AS_TYPE] = ToolChoiceField(type="auto")
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat()
     logprobs: bool = False

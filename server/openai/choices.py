@@ -8,8 +8,8 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from ds4.chat.output.deltas import Delta
+from ds4.server.common.encoder import Encoder
 from ds4.server.common.figures import timings
-from ds4.server.common.reply import Reply
 from ds4.server.common.sampling import SamplingFields
 from ds4.server.common.shapes import Limit, Shape, Stops
 from ds4.server.http.errors import Problem
@@ -49,7 +49,7 @@ class ChoicesBody(SamplingFields):
         return self.max_completion_tokens or self.max_tokens
 
 
-class ChoicesReply(Reply):
+class ChoicesEncoder(Encoder):
     framing = DATA_EVENTS
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -82,7 +82,7 @@ class ChoicesReply(Reply):
 
     @abstractmethod
     def logprobs(self, choice: int, scores: list[Scored]) -> Json:
-        """The report for the choice's next tokens: lists, which the whole reply joins."""
+        """The log-probabilities of the next tokens, as lists that a whole reply joins."""
 
     def add(self, event: Event) -> Iterator[Frame]:
         choice = event.choice

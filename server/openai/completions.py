@@ -16,7 +16,7 @@ from ds4.server.gateway import Gateway
 from ds4.server.http.body import invalid, read_body
 from ds4.server.http.limits import MAX_CHOICES
 from ds4.server.http.wire import Json
-from ds4.server.openai.choices import ChoicesBody, ChoicesReply
+from ds4.server.openai.choices import ChoicesBody, ChoicesEncoder
 from ds4.service.events import Candidate, Finished, Scored
 from ds4.service.requests import CompletionRequest
 from ds4.service.service import Service
@@ -30,9 +30,9 @@ async def completions(gateway: Gateway, request: Request) -> Response:
     if body.echo:
         echoes = [await asyncio.to_thread(_spell, gateway.service, prompt) for prompt in prompts]
     generation = body.build_generation(body.limit, body.stop, body.logprobs, body.n)
-    reply = CompletionReply(gateway.service.info.name, body, echoes)
+    encoder = CompletionEncoder(gateway.service.info.name, body, echoes)
     requests = [CompletionRequest(prompt, generation) for prompt in prompts]
-    return gateway.respond(reply, *requests, stream=body.stream)
+    return gateway.respond(encoder, *requests, stream=body.stream)
 
 
 def _read(raw: Json) -> tuple["CompletionBody", list[Prompt]]:
@@ -84,7 +84,7 @@ def _is_prompt(value: object) -> bool:
     return isinstance(value, str)
 
 
-class CompletionReply(ChoicesReply):
+class CompletionEncoder(ChoicesEncoder):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 

@@ -22,7 +22,7 @@ from ds4.server.http.body import invalid
 from ds4.server.http.limits import MAX_TOOLS
 from ds4.server.http.wire import Json
 from ds4.server.responses.items import Item, messages_of
-from ds4.server.responses.tools import Choice, Definition, flatten
+from ds4.server.responses.tools import Definition, ToolChoiceField, flatten
 from ds4.service.requests import ChatRequest
 
 _AS_USER_MESSAGE = string_or_list(lambda text: {"role": "user", "content": text})
@@ -58,7 +58,7 @@ class ResponsesBody(SamplingFields):
     stream: bool = False
     max_output_tokens: Limit | None = None
     tools: Tools[Definition] = Field(default_factory=list)
-    tool_choice: Annotated[Choice, AS_TYPE] = Choice(type="auto")
+    tool_choice: Annotated[ToolChoiceField, AS_TYPE] = ToolChoiceField(type="auto")
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()

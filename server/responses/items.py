@@ -20,7 +20,7 @@ _ITEM_FIELDS = {
     "custom_tool_call_output": ("call_id", "output"),
     "item_reference": ("id",),
 }
-# Left in a history by tools that ran on another provider's servers.
+# A history that began with another provider holds these items from its hosted tools.
 _HOSTED_ITEMS = (
     "code_interpreter_call",
     "file_search_call",

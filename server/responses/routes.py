@@ -8,8 +8,8 @@ from ds4.server.gateway import Gateway
 from ds4.server.http.body import read_body
 from ds4.server.http.wire import Json
 from ds4.server.responses.body import ResponsesBody
+from ds4.server.responses.encoder import ResponseEncoder
 from ds4.server.responses.items import Item
-from ds4.server.responses.reply import ResponseReply
 from ds4.server.responses.store import ResponseStore
 
 
@@ -21,5 +21,5 @@ async def responses(gateway: Gateway, store: ResponseStore, request: Request) ->
         if body.store:
             store.put(response["id"], [*items, *map(Item.read, response["output"])])
 
-    reply = ResponseReply(gateway.service.info.name, body, raw, remember)
-    return gateway.respond(reply, body.request(items, read_thinking(raw)), stream=body.stream)
+    encoder = ResponseEncoder(gateway.service.info.name, body, raw, remember)
+    return gateway.respond(encoder, body.request(items, read_thinking(raw)), stream=body.stream)

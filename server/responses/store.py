@@ -42,7 +42,7 @@ class ResponseStore:
             items += self._conversations[previous_id][0]
         for index, item in enumerate(given):
             items.append(self._find(item.id, index) if item.type == "item_reference" else item)
-        # A short request can refer to a great deal.
+        # References let a short request stand for more than the limits on a body allow.
         if len(items) > MAX_MESSAGES or sum(item.characters for item in items) > MAX_BODY_BYTES:
             most = f"{MAX_MESSAGES} items or {MAX_BODY_BYTES} characters"
             raise invalid("input", f"with what it refers to, it comes to more than {most}")

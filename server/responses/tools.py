@@ -72,7 +72,7 @@ class Reference(Shape):
         return flat_name(self.namespace, self.name)
 
 
-class Choice(Reference):
+class ToolChoiceField(Reference):
     type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
     tools: Tools[Reference] = Field(default_factory=list)

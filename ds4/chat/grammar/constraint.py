@@ -19,17 +19,17 @@ class Rules:
 
     encode: Callable[[str], list[int]]
     reply: LLMatcher | None = None
-    """From the first token: the answer, or the marker that opens a thought."""
+    """Applies from the first token, and allows the answer or the marker that opens a thought."""
     answer: LLMatcher | None = None
-    """From the end of a thought."""
+    """Applies from the end of a thought."""
     calls: LLMatcher | None = None
-    """From where the model chose to begin a call."""
+    """Applies from where the model chose to begin a call."""
     elsewhere: Mask | None = None
     """The tokens allowed while no grammar applies."""
 
 
 class Constraint:
-    """A reader tells it which part of the reply has begun."""
+    """Gives the allowed tokens at each step. A reader tells it which part has begun."""
 
     def __init__(self, rules: Rules | None, scanner: Scanner) -> None:
         self._rules = rules or Rules(encode=lambda _: [])

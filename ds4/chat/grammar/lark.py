@@ -13,7 +13,8 @@ Schema = Mapping[str, Any]
 
 # With free whitespace, a weak model can write blank lines until its limit.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-# Where two markers start alike, forcing would spell that start out and rule out both tokens.
+# When two marker tokens share a prefix, llguidance would force that prefix as plain text, after
+# which neither token could be written.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 
 
@@ -39,7 +40,7 @@ class Grammar:
         return self.define(f"r{len(self._definitions)}", expression)
 
     def lexeme(self, expression: str) -> str:
-        """Matched as one regular expression, so it may use & and ~."""
+        """Defines a terminal. Unlike a rule, its expression may use & and ~."""
         return self.define(f"T{len(self._definitions)}", expression)
 
     def json(self, schema: Schema) -> str:

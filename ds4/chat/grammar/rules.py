@@ -22,7 +22,7 @@ from ds4.chat.tools.base import CallFormat
 from ds4.errors import RequestError
 
 _GAP = r"/[ \n]{1,4}/?"
-"""Room for the whitespace around markers, too small to get lost in."""
+"""Whitespace around markers. It is bounded so that a weak model cannot write it for ever."""
 _ANY_OBJECT = {"type": "object"}
 _SPECIAL = b"\xff"
 """llguidance's prefix for a token that no text can match."""

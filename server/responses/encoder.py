@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 
 from ds4.chat.output.deltas import CallStart, Delta, Reasoning, Text
+from ds4.server.common.encoder import Encoder
 from ds4.server.common.figures import token_logprobs
-from ds4.server.common.reply import Reply
 from ds4.server.http.errors import Problem
 from ds4.server.http.wire import NAMED_EVENTS, Frame, Json, new_id
 from ds4.server.responses.body import ResponsesBody
@@ -26,7 +26,7 @@ _ECHOED = {
 }
 
 
-class ResponseReply(Reply):
+class ResponseEncoder(Encoder):
     framing = NAMED_EVENTS
 
     def __init__(

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from ds4.chat.output.deltas import CallArguments, CallStart, Delta, Reasoning, Text
 from ds4.server.common.arguments import parse_arguments
-from ds4.server.common.reply import Reply
+from ds4.server.common.encoder import Encoder
 from ds4.server.http.errors import Problem
 from ds4.server.http.wire import NAMED_EVENTS, Frame, Json, new_id
 from ds4.service.events import Event, Finished, Output, Started
@@ -15,7 +15,7 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 _SIGNATURE = "unsigned"
 
 
-class MessageReply(Reply):
+class MessageEncoder(Encoder):
     framing = NAMED_EVENTS
 
     def __init__(self, model: str) -> None:

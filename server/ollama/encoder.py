@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from ds4.chat.conversation import Message, ToolCall
 from ds4.chat.output.deltas import Reasoning, Text
 from ds4.server.common.arguments import is_whole, parse_arguments
+from ds4.server.common.encoder import Encoder
 from ds4.server.common.figures import token_logprobs
-from ds4.server.common.reply import Reply
 from ds4.server.http.errors import Problem
 from ds4.server.http.wire import LINES, Frame, Json
 from ds4.service.events import Event, Finished, Output, Scored
@@ -16,7 +16,7 @@ from ds4.service.events import Event, Finished, Output, Scored
 _NOTHING = Message("assistant")
 
 
-class LinesReply(Reply):
+class LinesEncoder(Encoder):
     framing = LINES
 
     def __init__(self, model: str) -> None:
@@ -69,7 +69,7 @@ class LinesReply(Reply):
         return line | {"logprobs": logprobs} if logprobs else line
 
 
-class ChatReply(LinesReply):
+class OllamaChatEncoder(LinesEncoder):
     def __init__(self, model: str, remember: Callable[[Message], None]) -> None:
         super().__init__(model)
         self._remember = remember
@@ -87,7 +87,7 @@ class ChatReply(LinesReply):
         return {"message": fields}
 
 
-class GenerateReply(LinesReply):
+class GenerateEncoder(LinesEncoder):
     def fields(self, message: Message) -> Json:
         return {"response": message.content, **_thinking(message)}
 

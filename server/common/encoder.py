@@ -8,8 +8,8 @@ from ds4.server.http.wire import Frame, Framing, Json
 from ds4.service.events import Event
 
 
-class Reply(ABC):
-    """One response. It is fed the same events whether or not the client wants them streamed."""
+class Encoder(ABC):
+    """Encodes one response. It takes the same events whether or not the client streams."""
 
     framing: Framing
 
