@@ -6,6 +6,9 @@ from typing import TypeAlias
 
 import mlx.core as mx
 
+DECODE_ROWS = 64
+"""Up to this many rows, a pass costs launches more than arithmetic, so fusing its ops pays."""
+
 Offset: TypeAlias = int | mx.array
 """The first token's position: one for all rows of the batch, or an array with one for each."""
 

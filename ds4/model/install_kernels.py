@@ -17,6 +17,7 @@ from mlx_lm.models.rope_utils import Llama3RoPE
 
 from ds4.kernels.layers import Block, FeedForward, Matrix, Norm, Offset, Quantization, Rotation
 from ds4.kernels.ops import Ops
+from ds4.model.projections import merge_siblings
 
 _LLAMA_STYLE_BLOCKS = (llama.TransformerBlock, qwen2.TransformerBlock, qwen3.TransformerBlock)
 
@@ -26,6 +27,8 @@ _Methods = dict[str, Callable[..., mx.array]]
 def install_kernels(model: Module, ops: Ops) -> None:
     """Changes this instance only. Its weights are shared with the ops, and must be final."""
     if not ops.speeds_up_layers:
+        for module in model.modules():
+            merge_siblings(module)
         return
     # Modules are recognised by their exact class, so all are read before any is changed.
     changes = [(module, _tuned_methods(module, ops)) for module in model.modules()]

@@ -7,7 +7,6 @@ from mlx_lm.models import llama, qwen2
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
-from ds4.kernels.ops import Ops
 from ds4.model.install_kernels import install_kernels
 from tests.kernels.backends import each_cpu, ops_for
 from tests.kernels.references import assert_close, exact
@@ -85,10 +84,3 @@ def test_the_swiglu_of_another_architecture_is_one_kernel(tiny_model, tmp_path):
     install_kernels(model, ops_for("avx2"))
     x = mx.array(np.ones((1, 1, 64), np.float32))
     assert primitives(model.layers[0].mlp(x), tmp_path) == ["Ds4Kernel"]
-
-
-def test_plain_ops_leave_a_model_alone():
-    model = llama.Model(llama.ModelArgs.from_dict(SMALL))
-    before = [type(module) for module in model.modules()]
-    install_kernels(model, Ops())
-    assert [type(module) for module in model.modules()] == before
