@@ -8,10 +8,11 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetPydanticSchema,
     ValidationError,
     model_validator,
 )
-from pydantic_core import PydanticCustomError
+from pydantic_core import PydanticCustomError, core_schema
 
 from ds4.chat.conversation import Message
 from ds4.server.http.body import field_name, invalid
@@ -81,15 +82,13 @@ def string_or_list(wrap: Callable[[str], object]) -> BeforeValidator:
     return BeforeValidator(widen)
 
 
-def _at_most(items: int) -> BeforeValidator:
-    """pydantic's max_length would validate that many before it refused the list."""
-
-    def check(value: object) -> object:
-        if isinstance(value, list) and len(value) > items:
-            raise PydanticCustomError("too_long", "Must hold at most {n} items", {"n": items})
-        return value
-
-    return BeforeValidator(check)
+def expecting(what: str) -> GetPydanticSchema:
+    """Reports any fault inside the field as one error, in place of one for each alternative."""
+    return GetPydanticSchema(
+        lambda source, handler: core_schema.custom_error_schema(
+            handler(source), "expected", custom_error_message=f"Input should be {what}"
+        )
+    )
 
 
 Integer = Annotated[int, BeforeValidator(_whole)]
@@ -98,10 +97,10 @@ Name = Annotated[str, Field(min_length=1)]
 Element = TypeVar("Element")
 # Only the first fault is reported, and a long list could hold a million.
 Many = Annotated[list[Element], Field(fail_fast=True)]
-Messages = Annotated[Many[Element], _at_most(MAX_MESSAGES)]
-Tools = Annotated[Many[Element], _at_most(MAX_TOOLS)]
+Messages = Annotated[Many[Element], Field(max_length=MAX_MESSAGES)]
+Tools = Annotated[Many[Element], Field(max_length=MAX_TOOLS)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
-StopList = Annotated[Many[Stop], _at_most(MAX_STOPS)]
+StopList = Annotated[Many[Stop], Field(max_length=MAX_STOPS)]
 Stops = Annotated[StopList, string_or_list(str)]
 AS_TEXT_PART = string_or_list(lambda text: {"type": "text", "text": text})
 AS_TYPE = BeforeValidator(lambda value: {"type": value} if isinstance(value, str) else value)

@@ -1,12 +1,12 @@
-"""Tool definitions and answer formats in OpenAI's shapes, which Ollama borrows."""
+"""Tool definitions, calls and answer formats in OpenAI's shapes, which Ollama borrows."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
-from ds4.chat.conversation import Tool
+from ds4.chat.conversation import Tool, ToolCall
 from ds4.server.common.shapes import Name, Shape
-from ds4.server.http.wire import Json
+from ds4.server.http.wire import Json, dump
 
 
 class Function(Shape):
@@ -22,6 +22,23 @@ class Function(Shape):
 class FunctionTool(Shape):
     type: Literal["function"] = "function"
     function: Function
+
+
+def _as_json_text(value: object) -> object:
+    return dump(value) if isinstance(value, dict) else value
+
+
+class CalledFunction(Shape):
+    name: str
+    arguments: Annotated[str, BeforeValidator(_as_json_text)] = "{}"
+
+
+class Call(Shape):
+    id: str = ""
+    function: CalledFunction
+
+    def call(self) -> ToolCall:
+        return ToolCall(self.id, self.function.name, self.function.arguments)
 
 
 class Format(Shape):

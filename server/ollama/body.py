@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field
 from pydantic_core import PydanticCustomError
 
-from ds4.chat.conversation import Chat, Message, Thinking, ToolCall
+from ds4.chat.conversation import Chat, Message, Thinking
 from ds4.server.common.sampling import Alternatives, SamplingFields
 from ds4.server.common.shapes import (
     TEXT_ONLY,
@@ -16,11 +16,12 @@ from ds4.server.common.shapes import (
     Shape,
     Stops,
     Tools,
+    expecting,
     is_unfinished,
 )
-from ds4.server.common.tools import FunctionTool
+from ds4.server.common.tools import Call, FunctionTool
 from ds4.server.http.body import invalid
-from ds4.server.http.wire import Json, dump
+from ds4.server.http.wire import Json
 from ds4.server.ollama.call_ids import CallIds
 from ds4.service.requests import ChatRequest, CompletionRequest, Generation
 
@@ -43,34 +44,20 @@ class OllamaBody(Shape):
     model: str = ""
     stream: bool = True
     options: Options = Options()
-    format: Json | None = None
+    format: Annotated[Json | Literal["", "json"], expecting('"json" or a JSON schema')] = ""
     logprobs: bool = False
     top_logprobs: Alternatives = 0
 
-    @field_validator("format", mode="before")
-    @classmethod
-    def _as_schema(cls, value: object) -> object:
-        if value in ("", "json"):
-            return {"type": "object"} if value else None
-        if not isinstance(value, dict):
-            raise PydanticCustomError("format", 'Input should be "json" or a JSON schema')
-        return value
+    def answer_schema(self) -> Json | None:
+        if isinstance(self.format, str):
+            return {"type": "object"} if self.format else None
+        return self.format
 
     def generation(self) -> Generation:
         options = self.options
         limit = options.num_predict if options.num_predict > 0 else None
         logprobs = self.top_logprobs if self.logprobs else None
         return options.build_generation(limit, options.stop, logprobs)
-
-
-class CalledFunction(Shape):
-    name: str
-    arguments: Json = Field(default_factory=dict)
-
-
-class Call(Shape):
-    id: str = ""
-    function: CalledFunction
 
 
 class ChatMessage(Shape):
@@ -87,10 +74,7 @@ class ChatMessage(Shape):
             "system" if self.role == "developer" else self.role,
             self.content,
             self.thinking or None,
-            tuple(
-                ToolCall(call.id, call.function.name, dump(call.function.arguments))
-                for call in self.tool_calls
-            ),
+            tuple(call.call() for call in self.tool_calls),
             self.tool_call_id,
             self.tool_name,
         )
@@ -106,7 +90,7 @@ class ChatBody(OllamaBody):
             messages,
             tools=tuple(tool.function.tool() for tool in self.tools),
             thinking=thinking,
-            schema=self.format,
+            schema=self.answer_schema(),
             continue_last=is_unfinished(messages),
         )
         return ChatRequest(chat, self.generation())
@@ -126,9 +110,11 @@ class GenerateBody(OllamaBody):
 
     def request(self, thinking: Thinking) -> ChatRequest | CompletionRequest:
         if self.raw:
-            if self.system or self.format is not None:
+            if self.system or self.format != "":
                 raise invalid("system" if self.system else "format", "cannot be used with raw")
             return CompletionRequest(self.prompt, self.generation())
         system = [Message("system", self.system)] if self.system else []
-        chat = Chat((*system, Message("user", self.prompt)), thinking=thinking, schema=self.format)
+        chat = Chat(
+            (*system, Message("user", self.prompt)), thinking=thinking, schema=self.answer_schema()
+        )
         return ChatRequest(chat, self.generation())

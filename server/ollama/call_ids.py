@@ -6,9 +6,10 @@ need ids to pair results with calls.
 
 import hashlib
 import json
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+
+from cachetools import LRUCache
 
 from ds4.chat.conversation import Message, ToolCall
 from ds4.server.common.arguments import parse_arguments
@@ -16,16 +17,13 @@ from ds4.server.common.arguments import parse_arguments
 
 class CallIds:
     def __init__(self, capacity: int = 4096) -> None:
-        self._capacity = capacity
-        self._ids: OrderedDict[str, str] = OrderedDict()
+        self._ids = LRUCache[str, str](capacity)
 
     def remember(self, history: Iterable[Message], reply: Message) -> None:
         if not reply.tool_calls:
             return
         *_, (_, keys) = _keyed([*history, reply])
         self._ids.update(zip(keys, (call.id for call in reply.tool_calls), strict=True))
-        while len(self._ids) > self._capacity:
-            self._ids.popitem(last=False)
 
     def restore(self, messages: Iterable[Message]) -> Iterator[Message]:
         """The messages, with an id on every call and on every result that answers one."""

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from ds4.chat.conversation import Chat, Message, Thinking, ToolCall, ToolChoice
+from ds4.chat.conversation import Chat, Message, Thinking, ToolChoice
 from ds4.server.common.sampling import Alternatives
 from ds4.server.common.shapes import (
     AS_TYPE,
@@ -19,24 +19,10 @@ from ds4.server.common.shapes import (
     refuse,
     text_of,
 )
-from ds4.server.common.tools import Format, FunctionTool
-from ds4.server.http.wire import Json, dump
+from ds4.server.common.tools import Call, Format, FunctionTool
+from ds4.server.http.wire import Json
 from ds4.server.openai.choices import ChoicesBody
 from ds4.service.requests import ChatRequest
-
-
-def _as_json_text(value: object) -> object:
-    return dump(value) if isinstance(value, dict) else value
-
-
-class CalledFunction(Shape):
-    name: str
-    arguments: Annotated[str, BeforeValidator(_as_json_text)] = "{}"
-
-
-class Call(Shape):
-    id: str = ""
-    function: CalledFunction
 
 
 class ChatMessage(Shape):
@@ -62,7 +48,7 @@ class ChatMessage(Shape):
             "system" if self.role == "developer" else self.role,
             text_of(self.content),
             self.reasoning_content or self.reasoning or self.thinking,
-            tuple(ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls),
+            tuple(call.call() for call in self.tool_calls),
             self.tool_call_id,
             self.name,
         )

@@ -2,16 +2,16 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 from starlette.requests import Request
 from starlette.responses import Response
 
 from ds4.chat.output.deltas import Delta, Text
 from ds4.server.common.figures import logprob
 from ds4.server.common.sampling import Alternatives
-from ds4.server.common.shapes import Limit, refuse
+from ds4.server.common.shapes import Limit, Many, expecting, refuse
 from ds4.server.gateway import Gateway
 from ds4.server.http.body import invalid, read_body
 from ds4.server.http.limits import MAX_CHOICES
@@ -21,11 +21,13 @@ from ds4.service.events import Candidate, Finished, Scored
 from ds4.service.requests import CompletionRequest
 from ds4.service.service import Service
 
-Prompt = str | list[int]
+Prompt = str | Many[int]
+_EXPECTED = expecting("a string, a list of token ids, or a list of either")
 
 
 async def completions(gateway: Gateway, request: Request) -> Response:
-    _, (body, prompts) = await read_body(request, _read)
+    _, body = await read_body(request, CompletionBody.read)
+    prompts = body.prompt
     echoes = [""] * len(prompts)
     if body.echo:
         echoes = [await asyncio.to_thread(_spell, gateway.service, prompt) for prompt in prompts]
@@ -33,11 +35,6 @@ async def completions(gateway: Gateway, request: Request) -> Response:
     encoder = CompletionEncoder(gateway.service.info.name, body, echoes)
     requests = [CompletionRequest(prompt, generation) for prompt in prompts]
     return gateway.respond(encoder, *requests, stream=body.stream)
-
-
-def _read(raw: Json) -> tuple["CompletionBody", list[Prompt]]:
-    body = CompletionBody.read(raw)
-    return body, body.prompts()
 
 
 def _spell(service: Service, prompt: Prompt) -> str:
@@ -49,6 +46,11 @@ def _spell(service: Service, prompt: Prompt) -> str:
     return service.decode(prompt)
 
 
+def _as_list(prompt: object) -> object:
+    several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+    return prompt if several else [prompt]
+
+
 class CompletionBody(ChoicesBody):
     unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
         **ChoicesBody.unsupported,
@@ -56,7 +58,7 @@ class CompletionBody(ChoicesBody):
         "suffix": ("",),
     }
 
-    prompt: Any
+    prompt: Annotated[Many[Prompt], _EXPECTED, BeforeValidator(_as_list)]
     echo: bool = False
     logprobs: Alternatives | None = None
     best_of: Limit | None = None
@@ -67,21 +69,9 @@ class CompletionBody(ChoicesBody):
             raise refuse("best_of", "not supported by this server")
         if self.echo and self.logprobs is not None:
             raise refuse("logprobs", "not available for the prompt, so not together with echo")
+        if len(self.prompt) * self.n > MAX_CHOICES:
+            raise refuse("prompt", f"prompts times n must be at most {MAX_CHOICES}")
         return self
-
-    def prompts(self) -> list[Prompt]:
-        prompts = [self.prompt] if _is_prompt(self.prompt) else self.prompt
-        if not isinstance(prompts, list) or not all(map(_is_prompt, prompts)):
-            raise invalid("prompt", "must be a string, a list of token ids, or a list of either")
-        if len(prompts) * self.n > MAX_CHOICES:
-            raise invalid("prompt", f"prompts times n must be at most {MAX_CHOICES}")
-        return prompts
-
-
-def _is_prompt(value: object) -> bool:
-    if isinstance(value, list):
-        return all(type(token) is int for token in value)
-    return isinstance(value, str)
 
 
 class CompletionEncoder(ChoicesEncoder):
