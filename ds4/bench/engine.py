@@ -9,16 +9,10 @@ from ds4.bench.sweep import Frontier, Sweep
 from ds4.bench.walk import walk
 from ds4.chat.conversation import Chat, Message
 from ds4.chat.format import ChatFormat
-from ds4.kernels.selection import select_ops
+from ds4.engine.host import Host
 from ds4.model import device
-from ds4.model.fit import memory_budget
-from ds4.model.forward.runner import Runner
-from ds4.model.install_kernels import install_kernels
-from ds4.model.loading import load_model
-from ds4.model.source.folder import find_model
+from ds4.model.prepare import prepare_model
 from ds4.model.source.tokenizer import load_tokenizer
-from ds4.model.state.quantized import quantize_caches
-from ds4.model.warmup import warmup
 from ds4.prompt_file import read_prompt
 from ds4.settings import Settings
 
@@ -32,25 +26,20 @@ def run_sweep(settings: Settings, sweep: Sweep) -> Iterator[Frontier]:
     """Bad input raises here. The work is done as the rows are read."""
     path = sweep.prompt_file or sweep.chat_prompt_file
     text = read_prompt(path) if path else None
-    memory = memory_budget(settings)
-    folder = find_model(settings.model, settings.trust_remote_code, memory=memory)
-    frontiers = list(sweep.within(folder.context).frontiers())
+    host = Host()
+    source = host.find(settings)
+    frontiers = list(sweep.within(source.context).frontiers())
     end = frontiers[-1]
-    if folder.context and end > folder.context:
-        log.warning("%d tokens is past the model's context of %d", end, folder.context)
+    if source.context and end > source.context:
+        log.warning("%d tokens is past the model's context of %d", end, source.context)
 
-    tokenizer = load_tokenizer(folder.path, settings.trust_remote_code)
-    ops = select_ops(settings)
-    module = load_model(folder, settings.trust_remote_code, memory).module
-    if settings.kv_bits:
-        quantize_caches(module, settings.kv_bits, folder.name)
-    install_kernels(module, ops)
-    runner = Runner(module, ops)
+    tokenizer = load_tokenizer(source)
+    runner = prepare_model(source, settings).runner
 
     if text is None:
         text = prose.passage(_CHARACTERS_PER_TOKEN * end, seed=0)
     if sweep.chat_prompt_file:
-        chats = ChatFormat(folder.path, tokenizer, vocabulary=runner.vocabulary, think=False)
+        chats = ChatFormat(tokenizer, vocabulary=runner.vocabulary, think=False)
         messages = (Message("system", sweep.system),) if sweep.system else ()
         tokens = list(chats.prompt(Chat((*messages, Message("user", text)))).tokens)
     else:
@@ -63,5 +52,5 @@ def run_sweep(settings: Settings, sweep: Sweep) -> Iterator[Frontier]:
 
     memory = device.usable_memory()
     device.limit_memory(memory, memory, settings.wire_memory)
-    ops.calibrate(lambda: warmup(runner))
+    host.calibrate(runner)
     return walk(runner, tokens, frontiers, sweep.gen_tokens, settings.prefill_chunk)

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from pathlib import Path
 
 from ds4.chat.conversation import Chat, Message
 from ds4.chat.grammar.rules import RuleMaker
@@ -30,7 +29,6 @@ class ChatFormat:
 
     def __init__(
         self,
-        folder: Path,
         tokenizer: Tokenizer,
         *,
         vocabulary: int,
@@ -50,7 +48,7 @@ class ChatFormat:
         spellings = control_spellings(tokenizer, template, thinker.style, capabilities)
         self._escaper = escaper = Escaper(tokenizer, spellings)
         ends = turn_ends(template, escaper, thinker.style, capabilities)
-        self.stop_ids = find_stop_ids(folder, tokenizer, vocabulary, ends)
+        self.stop_ids = find_stop_ids(tokenizer, vocabulary, ends)
         self.thinks = thinker.thinks
         self.calls_tools = capabilities.tools is not None
         # The ChatML fallback closes a turn with plain text if the vocabulary has no token for it.

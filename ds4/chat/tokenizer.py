@@ -27,14 +27,14 @@ class Tokenizer:
         *,
         renderer: Callable[..., str] | None = None,
         call_parser: CallParser | None = None,
-        default_stop_ids: Iterable[int] = (),
+        named_stops: Iterable[tuple[str, object]] = (),
     ) -> None:
         self._inner = inner
         self.renderer = renderer
         """A chat template written in Python, which takes the place of `templates`."""
         self.call_parser = call_parser
-        self.default_stop_ids = tuple(default_stop_ids)
-        """Stop ids that mlx-lm knows for the architecture."""
+        self.named_stops = tuple(named_stops)
+        """Each file that names a stop token, with the token's id or else what the file says."""
 
         found = inner.chat_template or {}
         self.templates: Mapping[str, str] = {"default": found} if isinstance(found, str) else found

@@ -1,64 +1,38 @@
 """Cuts a model down to one rank's share, before its weights are read."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
-from mlx import nn
-from mlx_lm.utils import get_total_parameters
 
 from ds4.errors import ModelError
-from ds4.model.fit import check_fit
-from ds4.model.forward.hooks import intercept
-from ds4.model.loading import LoadedModel, load_model, weight_bytes
-from ds4.model.source.folder import ModelFolder
+from ds4.model.loading import load_module
+from ds4.model.patching import intercept
+from ds4.model.source.source import ModelSource
 from ds4.settings import Parallel
 
 _COUNT_THEIR_CACHES = ("deepseek_v4", "deepseek_v41")
 
-_Cut = Callable[[Any, mx.distributed.Group], None]
+
+class _IndivisibleError(Exception):
+    """Why a model cannot be cut in one way, as a clause in which "it" is the model."""
 
 
-class _IndivisibleError(ModelError):
-    pass
-
-
-def load_share(
-    folder: ModelFolder, trusted: bool, memory: int, group: mx.distributed.Group, way: Parallel
-) -> tuple[LoadedModel, str]:
-    """Also returns the way that was taken. The parameter count is that of the whole model."""
-    cuts: dict[str, _Cut] = {"tensor": _cut_tensors, "pipeline": _cut_layers}
+def choose_way(source: ModelSource, group: mx.distributed.Group, wanted: Parallel) -> Parallel:
+    """The first way that `wanted` allows and the model supports. Reads no weights."""
     reasons = []
-    for name, cut in cuts.items():
-        if way in (name, "auto"):
+    for way, cut in CUTS.items():
+        if wanted in (way, "auto"):
             try:
-                return _load(folder, trusted, memory, group, cut), name
+                cut(load_module(source), group)
+                return way
             except _IndivisibleError as error:
-                reasons.append(f"by {name}, as {error}")
+                reasons.append(f"by {way}, as {error}")
+            except (ValueError, AssertionError) as error:
+                reasons.append(f"by {way}, as its sizes do not allow it ({error})")
     raise ModelError(
-        f"{folder.name} cannot be split among {group.size()} ranks {', nor '.join(reasons)}"
+        f"{source.name} cannot be split among {group.size()} ranks {', nor '.join(reasons)}"
     )
-
-
-def _load(
-    folder: ModelFolder, trusted: bool, memory: int, group: mx.distributed.Group, cut: _Cut
-) -> LoadedModel:
-    parameters = 0
-
-    def divide(model: nn.Module) -> None:
-        nonlocal parameters
-        parameters = get_total_parameters(model)
-        try:
-            cut(model, group)
-        except (ValueError, AssertionError) as error:
-            raise _IndivisibleError(f"its sizes do not allow it ({error})") from error
-        check_fit(f"a rank's share of {folder.name}", weight_bytes(model), memory)
-        # A tensor is read whole before it is cut, so only one layer may be under way.
-        for layer in model.layers:
-            mx.eval(layer.parameters())
-
-    return replace(load_model(folder, trusted, divide=divide), parameters=parameters)
 
 
 def _cut_tensors(model: Any, group: mx.distributed.Group) -> None:
@@ -96,3 +70,9 @@ def _without_tied_send(stock: Callable[..., Any], model: Any, tokens: Any, cache
     Layer views and quantized caches have no keys, and Lockstep runs the send in any case.
     """
     return stock(model, tokens, cache=[*cache, None])
+
+
+CUTS: dict[Parallel, Callable[[Any, mx.distributed.Group], None]] = {
+    "tensor": _cut_tensors,
+    "pipeline": _cut_layers,
+}

@@ -8,10 +8,11 @@ from typing import Any
 import mlx.core as mx
 
 from ds4.cluster.link import BrokenClusterError, Link
-from ds4.cluster.share import RankRunner, find_together, gather_rooms, load_together
+from ds4.cluster.share import RankRunner, find_together, prepare_together
 from ds4.engine.budget import Budget
 from ds4.errors import EngineError
 from ds4.model import device
+from ds4.model.fit import memory_budget
 from ds4.model.forward.span import Span
 from ds4.model.state.cache import Mark, SequenceCache
 from ds4.settings import Parallel, Settings
@@ -24,10 +25,11 @@ _Reference = tuple[int, int | None]
 class Follower:
     def __init__(self, link: Link, settings: Settings, way: Parallel) -> None:
         self._link = link
-        share = load_together(link, find_together(link, settings), settings, way)
-        self._runner = RankRunner(share.model.module, share.ops, link)
-        gather_rooms(link, share, self._runner.footprint)
-        budget = Budget(share.memory, share.model.weight_bytes, self._runner.footprint)
+        source = find_together(link, settings)
+        model, _ = prepare_together(link, source, settings, way, RankRunner)
+        assert isinstance(model.runner, RankRunner)
+        self._runner = model.runner
+        budget = Budget(memory_budget(settings), model.weight_bytes, self._runner.footprint)
         device.limit_memory(budget.total, budget.scratch // 2, settings.wire_memory)
         self.caches: dict[int, SequenceCache] = {}
         self.marks: dict[int, Mark] = {}

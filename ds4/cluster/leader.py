@@ -10,13 +10,15 @@ from queue import Empty, SimpleQueue
 from ds4.cluster.link import BrokenClusterError, Link
 from ds4.cluster.memory import tightest
 from ds4.cluster.mirror import MirroredRunner, Orders
-from ds4.cluster.share import find_together, gather_rooms, load_together
-from ds4.engine.host import Host, Hosted, Message
+from ds4.cluster.share import find_together, prepare_together
+from ds4.engine.host import Host, Message
 from ds4.errors import ModelError
 from ds4.kernels.verdict import Verdict
 from ds4.model.forward.runner import Runner
+from ds4.model.prepare import PreparedModel
 from ds4.model.source.config import head_kind
-from ds4.model.source.folder import ModelFolder, find_model
+from ds4.model.source.find import find_model
+from ds4.model.source.source import ModelSource
 from ds4.model.warmup import warmup
 from ds4.settings import Parallel, Settings
 
@@ -34,16 +36,15 @@ class Leader(Host):
         self._orders = Orders(link)
         self._leading = False
 
-    def find(self, settings: Settings) -> ModelFolder:
+    def find(self, settings: Settings) -> ModelSource:
         return find_together(self._link, settings)
 
-    def load(self, folder: ModelFolder, settings: Settings) -> Hosted:
-        share = load_together(self._link, folder, settings, self._way)
-        runner = MirroredRunner(share.model.module, share.ops, self._link)
-        rooms = gather_rooms(self._link, share, runner.footprint)
-        runner.lead(self._orders, stateful=any(room.footprint.bounded for room in rooms))
+    def prepare(self, source: ModelSource, settings: Settings) -> tuple[PreparedModel, int]:
+        model, ranks = prepare_together(self._link, source, settings, self._way, MirroredRunner)
+        assert isinstance(model.runner, MirroredRunner)
+        model.runner.lead(self._orders, stateful=any(rank.footprint.bounded for rank in ranks))
         self._leading = True
-        return Hosted(share.model, runner, share.model.weight_bytes + tightest(rooms))
+        return model, model.weight_bytes + tightest(ranks)
 
     def calibrate(self, runner: Runner) -> tuple[Verdict, ...]:
         def warmup_everywhere() -> None:
@@ -77,8 +78,8 @@ def for_cluster(settings: Settings) -> Settings:
     options = settings.speculation
     head = any(kind in ("draft-mtp", "draft-dflash") for kind in options.types)
     if not head and options.draft_model is not None:
-        folder = find_model(options.draft_model, settings.trust_remote_code, or_head=True)
-        head = head_kind(folder.config) is not None
+        source = find_model(options.draft_model, settings.trust_remote_code, or_head=True)
+        head = head_kind(source.config) is not None
     if head:
         raise ModelError(
             "MTP and DFlash heads do not run in a cluster; use n-grams or a whole draft model"

@@ -3,8 +3,9 @@
 import json
 import threading
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -15,8 +16,6 @@ from ds4.errors import Ds4Error, EngineError
 
 _FRAME = 256
 """Words in a message's first part, which gives its length. Most decode steps need no second."""
-
-Result = TypeVar("Result")
 
 
 class BrokenClusterError(EngineError):
@@ -50,10 +49,11 @@ class Link:
     def any(self, vote: bool) -> bool:
         return bool(self._sum(np.array([vote], np.int32), self.size)[0])
 
-    def together(self, work: Callable[[], Result], kind: type[Ds4Error]) -> Result:
-        """If any rank's work raises, every rank raises a `kind` that tells of the first."""
+    @contextmanager
+    def together(self, kind: type[Ds4Error]) -> Iterator[None]:
+        """If the block raises on any rank, every rank raises a `kind` with the first message."""
         try:
-            result = work()
+            yield
         except Exception as error:
             self.any(True)
             known = isinstance(error, Ds4Error)
@@ -61,7 +61,6 @@ class Link:
             raise kind(self._first_failure(own)) from error
         if self.any(False):
             raise kind(self._first_failure(None))
-        return result
 
     def fail(self, reason: str) -> BrokenClusterError:
         if not self.broken.is_set():

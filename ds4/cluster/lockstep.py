@@ -7,15 +7,17 @@ its own graph. The others would then wait for ever, or add up the wrong tensors.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import mlx.core as mx
 
-from ds4.cluster.link import Link, Result
+from ds4.cluster.link import Link
 from ds4.errors import EngineError
 
 _SENDING = ("all_sum", "all_max", "all_min", "sum_scatter", "all_gather", "send")
 _RECEIVING = ("recv", "recv_like")
+
+Result = TypeVar("Result")
 
 
 class Lockstep:
@@ -30,8 +32,8 @@ class Lockstep:
         chain = _Chain()
         self._building = True
         try:
-            with chain.recording():
-                result = self._link.together(build, EngineError)
+            with chain.recording(), self._link.together(EngineError):
+                result = build()
         finally:
             self._building = False
         try:

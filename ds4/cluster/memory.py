@@ -10,15 +10,15 @@ _MARKS = (0, 12)
 
 
 @dataclass(frozen=True)
-class Room:
-    free: int
+class RankMemory:
+    free_bytes: int
     """A rank's budget, less its weights."""
     footprint: Footprint
 
 
-def tightest(rooms: Sequence[Room]) -> int:
+def tightest(ranks: Sequence[RankMemory]) -> int:
     """The bytes that the first rank may fill. The stages of a pipeline can fill at other rates."""
-    return min(int(room.free / _ratio(room.footprint, rooms[0].footprint)) for room in rooms)
+    return min(int(rank.free_bytes / _ratio(rank.footprint, ranks[0].footprint)) for rank in ranks)
 
 
 def _ratio(other: Footprint, own: Footprint) -> float:

@@ -57,7 +57,8 @@ def run_rank(
 def _lead(
     link: Link, settings: Settings, way: Parallel, host: str, port: int, access: Access
 ) -> None:
-    settings, sock = link.together(lambda: (for_cluster(settings), listen(host, port)), Ds4Error)
+    with link.together(Ds4Error):
+        settings, sock = for_cluster(settings), listen(host, port)
     leader = Leader(link, way)
     farewell = threading.Timer(_LONGEST_FAREWELL, _abandon, ["the other ranks do not answer"])
     try:
@@ -73,7 +74,8 @@ def _lead(
 
 
 def _follow(link: Link, settings: Settings, way: Parallel) -> None:
-    link.together(lambda: None, Ds4Error)  # Rank 0 checks its flags and opens its port.
+    with link.together(Ds4Error):
+        pass  # Rank 0 checks its flags and opens its port here.
     follower = Follower(link, settings, way)
     try:
         # Start-up has no time limit. It is over at the first rest.

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import astuple, dataclass
 from importlib.metadata import version
 from typing import Any
@@ -11,22 +12,20 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
-from ds4.cluster.division import load_share
+from ds4.cluster.division import CUTS, choose_way
 from ds4.cluster.link import Link
 from ds4.cluster.lockstep import Lockstep
-from ds4.cluster.memory import Room
+from ds4.cluster.memory import RankMemory
 from ds4.errors import ModelError
 from ds4.kernels.ops import Ops
-from ds4.kernels.selection import select_ops
 from ds4.model.fit import MB, memory_budget
 from ds4.model.forward.hooks import intercept
 from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span, Step
-from ds4.model.install_kernels import install_kernels
-from ds4.model.loading import LoadedModel
-from ds4.model.source.folder import ModelFolder, find_model
+from ds4.model.prepare import Placement, PreparedModel, prepare_model
+from ds4.model.source.find import find_model
+from ds4.model.source.source import ModelSource
 from ds4.model.state.cache import Footprint
-from ds4.model.state.quantized import quantize_caches
 from ds4.settings import Parallel, Settings
 
 log = logging.getLogger(__name__)
@@ -61,20 +60,31 @@ class RankRunner(Runner):
 
 
 @dataclass(frozen=True)
-class Share:
-    model: LoadedModel
-    ops: Ops
-    memory: int
+class _Rank(Placement):
+    link: Link
+    way: Parallel
+    runner: type[RankRunner]
+
+    def shard(self, module: nn.Module, name: str) -> str:
+        CUTS[self.way](module, self.link.group)
+        return f"a rank's share of {name}"
+
+    def together(self) -> AbstractContextManager[None]:
+        return self.link.together(ModelError)
+
+    def probe(self, module: nn.Module, ops: Ops) -> Runner:
+        return self.runner(module, ops, self.link)
 
 
-def find_together(link: Link, settings: Settings) -> ModelFolder:
-    memory = sum(link.gather(memory_budget(settings)))
-    folder = link.together(
-        lambda: find_model(settings.model, settings.trust_remote_code, memory=memory), ModelError
-    )
-    config = hashlib.sha256(json.dumps(folder.config, sort_keys=True).encode()).hexdigest()
+def find_together(link: Link, settings: Settings) -> ModelSource:
+    """Raises on every rank unless all have the same model and software."""
+    budget = sum(link.gather(memory_budget(settings)))
+    with link.together(ModelError):
+        source = find_model(settings.model, settings.trust_remote_code, budget_bytes=budget)
+    size = sum(file.stat().st_size for file in source.weight_files)
+    config = hashlib.sha256(json.dumps(source.config, sort_keys=True).encode()).hexdigest()
     own = {name: version(name) for name in ("ds4", "mlx", "mlx-lm")}
-    own |= {"config.json": config[:12], "the weights": f"{folder.weight_bytes} bytes"}
+    own |= {"config.json": config[:12], "the weights": f"{size} bytes"}
     own["--kv-bits"] = str(settings.kv_bits or "off")
     first, *others = link.gather(own)
     for rank, other in enumerate(others, 1):
@@ -84,27 +94,19 @@ def find_together(link: Link, settings: Settings) -> ModelFolder:
                     f"ranks 0 and {rank} differ in {name} ({value} and {other.get(name)}); "
                     "give every rank the same"
                 )
-    return folder
+    return source
 
 
-def load_together(link: Link, folder: ModelFolder, settings: Settings, way: Parallel) -> Share:
-    def load() -> tuple[Share, str]:
-        memory = memory_budget(settings)
-        model, taken = load_share(folder, settings.trust_remote_code, memory, link.group, way)
-        if settings.kv_bits:
-            quantize_caches(model.module, settings.kv_bits, folder.name)
-        ops = select_ops(settings)
-        install_kernels(model.module, ops)
-        return Share(model, ops, memory), taken
-
-    share, taken = link.together(load, ModelError)
-    if len(set(link.gather(taken))) > 1:
+def prepare_together(
+    link: Link, source: ModelSource, settings: Settings, way: Parallel, runner: type[RankRunner]
+) -> tuple[PreparedModel, list[RankMemory]]:
+    """Returns this rank's share, and what memory each rank has left."""
+    with link.together(ModelError):
+        way = choose_way(source, link.group, way)
+    if len(set(link.gather(way))) > 1:
         raise ModelError("the ranks differ in --parallel; give every rank the same")
-    size = share.model.weight_bytes / MB
-    log.info("Rank %d of %d, %s parallel: %.0f MB of weights", link.rank, link.size, taken, size)
-    return share
-
-
-def gather_rooms(link: Link, share: Share, footprint: Footprint) -> list[Room]:
-    rooms = link.gather([share.memory - share.model.weight_bytes, astuple(footprint)])
-    return [Room(free, Footprint(*sizes)) for free, sizes in rooms]
+    model = prepare_model(source, settings, _Rank(link, way, runner))
+    size = model.weight_bytes / MB
+    log.info("Rank %d of %d, %s parallel: %.0f MB of weights", link.rank, link.size, way, size)
+    own = memory_budget(settings) - model.weight_bytes, astuple(model.runner.footprint)
+    return model, [RankMemory(free, Footprint(*sizes)) for free, sizes in link.gather(own)]

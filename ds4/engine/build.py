@@ -20,7 +20,7 @@ from ds4.model import device
 from ds4.model.fit import MB
 from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span
-from ds4.model.source.folder import ModelFolder
+from ds4.model.source.source import ModelSource
 from ds4.settings import Settings
 from ds4.speculate.loading import load_drafters
 
@@ -44,21 +44,21 @@ class Profile:
 
 
 def build_loop(
-    folder: ModelFolder, settings: Settings, host: Host | None = None
+    source: ModelSource, settings: Settings, host: Host | None = None
 ) -> tuple[StepLoop, Profile]:
     host = host or Host()
-    weights = weights_identity(folder) if settings.kv_disk_space_mb else None
+    weights = weights_identity(source) if settings.kv_disk_space_mb else None
     device.return_freed_memory()  # What loading the tokenizer left behind.
-    hosted = host.load(folder, settings)
-    model, runner, total = hosted.model, hosted.runner, hosted.memory
-    drafters = load_drafters(folder, runner, settings)
+    model, total = host.prepare(source, settings)
+    runner = model.runner
+    drafters = load_drafters(source, runner, settings)
     budget = Budget(
         total,
         model.weight_bytes + sum(drafter.weight_bytes for drafter in drafters),
         runner.footprint,
         sum(drafter.sequence_bytes for drafter in drafters),
     )
-    context = budget.context(settings.context, folder.context)
+    context = budget.context(settings.context, source.context)
     device.limit_memory(total, budget.scratch // 2, settings.wire_memory)
     log.info(
         "Memory: %.0f MB in all, %.0f MB of weights, %.0f MB for caches; context %d tokens",
@@ -70,8 +70,8 @@ def build_loop(
     pace = ChunkSizer(device.matmul_tile(), settings.prefill_chunk, _warm_up(runner))
     tree_budget = settings.speculation.tree_budget
     drafting = Drafting(drafters, runner, budget, tree_budget) if drafters else None
-    limits = budget.store_limits(settings, folder.context)
-    disk = open_tier(runner, folder.name, weights, settings) if weights else None
+    limits = budget.store_limits(settings, source.context)
+    disk = open_tier(runner, source.name, weights, settings) if weights else None
     loop = StepLoop(runner, budget, limits, disk, pace, drafting, settings)
     return loop, Profile(
         architecture=model.architecture,

@@ -10,7 +10,7 @@ from ds4.engine.host import Host
 from ds4.engine.loop import StepLoop
 from ds4.model.architectures.deepseek_v4.chat import ALIASES
 from ds4.model.architectures.deepseek_v4.config import MODEL_TYPE as DEEPSEEK_V4
-from ds4.model.source.folder import ModelFolder
+from ds4.model.source.source import ModelSource
 from ds4.model.source.tokenizer import load_tokenizer
 from ds4.service.defaults import model_sampling
 from ds4.service.info import ModelInfo, StopToken
@@ -23,45 +23,44 @@ log = logging.getLogger(__name__)
 
 def start(settings: Settings, host: Host | None = None) -> Service:
     host = host or Host()
-    folder = host.find(settings)
-    log.info("Loading %s", folder.name)
-    tokenizer = load_tokenizer(folder.path, settings.trust_remote_code)
-    engine, profile = _start_engine(folder, settings, host)
+    source = host.find(settings)
+    log.info("Loading %s", source.name)
+    tokenizer = load_tokenizer(source)
+    engine, profile = _start_engine(source, settings, host)
     try:
         chats = ChatFormat(
-            folder.path,
             tokenizer,
             vocabulary=profile.vocabulary,
             think=settings.think,
             context=profile.context,
         )
-        journal = RequestLog(chats, settings.trace)
+        request_log = RequestLog(chats, settings.trace)
     except BaseException:
         engine.close()
         raise
-    info = _describe(folder, profile, chats)
+    info = _describe(source, profile, chats)
     for token in info.stop_tokens:
         log.info("Stop id %d %r, from %s", token.id, token.text, ", ".join(token.sources))
     for warning in info.stop_warnings:
         log.warning("%s", warning)
-    sampling = model_sampling(folder.generation)
-    return Service(engine, chats, info, journal, sampling, settings.max_tokens)
+    sampling = model_sampling(source.generation)
+    return Service(engine, chats, info, request_log, sampling, settings.max_tokens)
 
 
-def _start_engine(folder: ModelFolder, settings: Settings, host: Host) -> tuple[Engine, Profile]:
+def _start_engine(source: ModelSource, settings: Settings, host: Host) -> tuple[Engine, Profile]:
     profiles = []
 
     def build() -> StepLoop:
-        loop, profile = build_loop(folder, settings, host)
+        loop, profile = build_loop(source, settings, host)
         profiles.append(profile)
         return loop
 
     return Engine(build, release_thread, settings.step_timeout, host.wait), profiles[0]
 
 
-def _describe(folder: ModelFolder, profile: Profile, chats: ChatFormat) -> ModelInfo:
+def _describe(source: ModelSource, profile: Profile, chats: ChatFormat) -> ModelInfo:
     return ModelInfo(
-        name=folder.name,
+        name=source.name,
         aliases=ALIASES if profile.architecture == DEEPSEEK_V4 else (),
         created=int(time.time()),
         architecture=profile.architecture,

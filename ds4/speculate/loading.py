@@ -2,15 +2,16 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ds4.errors import ModelError
 from ds4.model.architectures.heads.loading import attach_dflash, attach_mtp
 from ds4.model.fit import memory_budget
 from ds4.model.forward.runner import Runner
-from ds4.model.install_kernels import install_kernels
-from ds4.model.loading import load_model
+from ds4.model.prepare import prepare_model
 from ds4.model.source.config import head_kind
-from ds4.model.source.folder import ModelFolder, find_model
+from ds4.model.source.find import find_model
+from ds4.model.source.source import ModelSource
 from ds4.model.source.tokenizer import load_tokenizer
 from ds4.settings import Settings
 from ds4.speculate import ngrams
@@ -24,13 +25,13 @@ from ds4.speculate.pool import NgramPool
 log = logging.getLogger(__name__)
 
 
-def load_drafters(target: ModelFolder, runner: Runner, settings: Settings) -> list[Drafter]:
+def load_drafters(target: ModelSource, runner: Runner, settings: Settings) -> list[Drafter]:
     drafters = list(_drafters(target, runner, settings))
     log.info("Speculation: %s", ", ".join(drafter.name for drafter in drafters) or "none")
     return drafters
 
 
-def _drafters(target: ModelFolder, runner: Runner, settings: Settings) -> Iterator[Drafter]:
+def _drafters(target: ModelSource, runner: Runner, settings: Settings) -> Iterator[Drafter]:
     options = settings.speculation
     for kind in options.types:
         match kind:
@@ -49,40 +50,38 @@ def _drafters(target: ModelFolder, runner: Runner, settings: Settings) -> Iterat
             case "draft-model":
                 yield _draft_model(target, runner, settings)
             case "draft-mtp":
-                yield MtpDrafter(attach_mtp(_head_folder(target, settings), runner), runner.ops)
+                yield MtpDrafter(attach_mtp(_head_source(target, settings), runner), runner.ops)
             case "draft-dflash":
-                head = attach_dflash(_head_folder(target, settings), runner)
+                head = attach_dflash(_head_source(target, settings), runner)
                 yield DFlashDrafter(head, runner.ops)
 
 
-def _head_folder(target: ModelFolder, settings: Settings) -> ModelFolder:
+def _head_source(target: ModelSource, settings: Settings) -> ModelSource:
     name = settings.speculation.draft_model
     return target if name is None else find_model(name, settings.trust_remote_code, or_head=True)
 
 
-def _recognised(target: ModelFolder, runner: Runner, settings: Settings) -> Drafter:
-    folder = _head_folder(target, settings)
-    match head_kind(folder.config):
+def _recognised(target: ModelSource, runner: Runner, settings: Settings) -> Drafter:
+    source = _head_source(target, settings)
+    match head_kind(source.config):
         case "mtp":
-            return MtpDrafter(attach_mtp(folder, runner), runner.ops)
+            return MtpDrafter(attach_mtp(source, runner), runner.ops)
         case "dflash":
-            return DFlashDrafter(attach_dflash(folder, runner), runner.ops)
+            return DFlashDrafter(attach_dflash(source, runner), runner.ops)
         case None:
             return _draft_model(target, runner, settings)
 
 
-def _draft_model(target: ModelFolder, runner: Runner, settings: Settings) -> DraftModel:
-    memory = memory_budget(settings)
-    folder = find_model(settings.speculation.draft_model, settings.trust_remote_code, memory=memory)
-    _check_vocabulary(target, folder, runner.vocabulary, settings.trust_remote_code)
-    model = load_model(folder, settings.trust_remote_code, memory)
-    install_kernels(model.module, runner.ops)
-    own = Runner(model.module, runner.ops)
-    return DraftModel(own, model.weight_bytes, folder.context, runner.vocabulary)
+def _draft_model(target: ModelSource, runner: Runner, settings: Settings) -> DraftModel:
+    name, budget = settings.speculation.draft_model, memory_budget(settings)
+    source = find_model(name, settings.trust_remote_code, budget_bytes=budget)
+    _check_vocabulary(target, source, runner.vocabulary)
+    model = prepare_model(source, replace(settings, kv_bits=None), ops=runner.ops)
+    return DraftModel(model.runner, model.weight_bytes, source.context, runner.vocabulary)
 
 
-def _check_vocabulary(target: ModelFolder, draft: ModelFolder, size: int, trusted: bool) -> None:
-    ours, theirs = (load_tokenizer(folder.path, trusted) for folder in (target, draft))
+def _check_vocabulary(target: ModelSource, draft: ModelSource, size: int) -> None:
+    ours, theirs = load_tokenizer(target), load_tokenizer(draft)
     for token in range(size):
         if ours.token_bytes(token) != theirs.token_bytes(token):
             raise ModelError(

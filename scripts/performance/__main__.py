@@ -15,7 +15,7 @@ from ds4.bench import machine
 from ds4.bench.launch import interrupt
 from ds4.cli.values import whole_number
 from ds4.errors import Ds4Error
-from ds4.model.source.folder import find_model
+from ds4.model.source.find import find_model
 from ds4.paths import cache_folder
 from scripts.performance import speculation, throughput, turns
 from scripts.performance.results import HEADER

@@ -8,14 +8,11 @@ import pytest
 
 from ds4.cache.disk import files, loading, saving, tier
 from ds4.cache.disk.opening import open_tier
-from ds4.kernels.ops import Ops
-from ds4.model.forward.runner import Runner
-from ds4.model.loading import load_model
-from ds4.model.source.folder import find_model
 from ds4.model.state import layer_state
 from ds4.settings import Settings
 from tests.support.disk import stored_bytes, stored_files, stored_marks, stored_rows
 from tests.support.driving import PATIENCE, WIDE, text
+from tests.support.folders import prepared
 
 
 def assert_from_disk(driver, prompt, cached, **options):
@@ -226,8 +223,7 @@ def test_8_bit_rows_are_smaller_close_and_never_served_as_lossless(restart, root
 
 def test_the_key_covers_the_share_the_layout_and_the_dtype(root, tiny_model):
     def key(share="", **options):
-        folder = find_model(str(tiny_model(script=None, **options).path), False)
-        runner = Runner(load_model(folder, False).module, Ops())
+        runner = prepared(tiny_model(script=None, **options).path).runner
         disk = open_tier(runner, "model", "weights", Settings(kv_disk_dir=root), share)
         disk.close(())
         return disk.shelf.tree.key

@@ -10,6 +10,7 @@ from mlx_lm.utils import load_tokenizer as load_with_mlx_lm
 from ds4.chat.conversation import Chat, Message, ToolChoice
 from ds4.chat.prompt.entries import tool_entry
 from ds4.errors import ModelError, RequestError
+from ds4.model.source.source import ModelSource
 from ds4.model.source.tokenizer import load_tokenizer
 from tests.chat.replies import TOOLS, ask, extend, feed, meaning, parse, results
 from tests.chat.vendors import CHATML, VENDORS, Model, Vendor, custom, write_folder
@@ -104,8 +105,8 @@ def test_a_tokenizer_in_the_models_own_code_runs_only_with_the_flag(tmp_path, mo
     config = {"auto_map": {"AutoTokenizer": ["ranked.RankedBytes", None]}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     with pytest.raises(ModelError, match="--trust-remote-code"):
-        load_tokenizer(tmp_path, False)
-    tokenizer = load_tokenizer(tmp_path, True)
+        load_tokenizer(ModelSource.read(tmp_path))
+    tokenizer = load_tokenizer(ModelSource.read(tmp_path, trusted=True))
     assert tokenizer.encode(SAMPLE) == list(SAMPLE.encode())
     assert tokenizer.decode(tokenizer.encode(SAMPLE)) == SAMPLE
 
@@ -160,5 +161,5 @@ def test_a_damaged_tokenizer_is_one_line_that_names_the_folder(damage):
     elif damage == "no folder":
         shutil.rmtree(folder)
     with pytest.raises(ModelError, match=folder.name) as raised:
-        load_tokenizer(folder, False)
+        load_tokenizer(ModelSource.read(folder))
     assert "\n" not in str(raised.value)

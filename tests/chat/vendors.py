@@ -11,6 +11,7 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from ds4.chat.format import ChatFormat
+from ds4.model.source.source import ModelSource
 from ds4.model.source.tokenizer import load_tokenizer
 from tests.support.templates import shared_template
 
@@ -115,11 +116,11 @@ _folders = tempfile.TemporaryDirectory()
 class Model:
     def __init__(self, folder, *, think=True):
         self.folder = folder
-        self.tokenizer = load_tokenizer(folder, False)
+        self.tokenizer = load_tokenizer(ModelSource.read(folder))
         self.reference = AutoTokenizer.from_pretrained(folder)
         self.vocabulary = len(self.reference) + PADDING
         self.format = ChatFormat(
-            folder, self.tokenizer, vocabulary=self.vocabulary, think=think, clock=lambda: NOW
+            self.tokenizer, vocabulary=self.vocabulary, think=think, clock=lambda: NOW
         )
         self.encode = self.tokenizer.encode_more
 

@@ -3,7 +3,7 @@
 import pytest
 
 from ds4.cluster.leader import for_cluster
-from ds4.cluster.memory import Room, tightest
+from ds4.cluster.memory import RankMemory, tightest
 from ds4.cluster.mirror import MirroredCache
 from ds4.errors import ModelError
 from ds4.model.state.cache import Footprint, SequenceCache
@@ -17,14 +17,14 @@ def layers(growing, recurrent=0):
 
 
 def test_the_rank_with_the_least_memory_sets_the_budget():
-    assert tightest([Room(8 * GB, layers(4)), Room(3 * GB, layers(4))]) == 3 * GB
-    assert tightest([Room(2 * GB, layers(4)), Room(3 * GB, layers(4))]) == 2 * GB
+    assert tightest([RankMemory(8 * GB, layers(4)), RankMemory(3 * GB, layers(4))]) == 3 * GB
+    assert tightest([RankMemory(2 * GB, layers(4)), RankMemory(3 * GB, layers(4))]) == 2 * GB
 
 
 def test_a_stage_whose_caches_fill_faster_lowers_the_budget():
-    assert tightest([Room(8 * GB, layers(2)), Room(8 * GB, layers(4))]) == 4 * GB
-    assert tightest([Room(8 * GB, layers(2, 1)), Room(8 * GB, layers(2, 2))]) < 5 * GB
-    assert tightest([Room(8 * GB, layers(4)), Room(6 * GB, layers(2))]) == 6 * GB
+    assert tightest([RankMemory(8 * GB, layers(2)), RankMemory(8 * GB, layers(4))]) == 4 * GB
+    assert tightest([RankMemory(8 * GB, layers(2, 1)), RankMemory(8 * GB, layers(2, 2))]) < 5 * GB
+    assert tightest([RankMemory(8 * GB, layers(4)), RankMemory(6 * GB, layers(2))]) == 6 * GB
 
 
 @pytest.mark.parametrize("kind", ["draft-mtp", "draft-dflash"])

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from ds4.errors import ModelError
-from ds4.model.loading import load_model
-from ds4.model.source.folder import find_model
+from ds4.model import device
 from tests.support.driving import text
+from tests.support.folders import prepared
 from tests.support.reference import cold_distributions
 
 
@@ -16,7 +16,7 @@ from tests.support.reference import cold_distributions
 )
 def test_16_bit_experts_run_and_stay_16_bit_outside(tiny_model, architecture, dtype):
     narrow = tiny_model(architecture, script=None, dtype=dtype).path
-    logits = load_model(find_model(str(narrow), False), False).module(mx.array([text(8)]))[0]
+    logits = prepared(narrow).runner.model(mx.array([text(8)]))[0]
     assert logits.dtype == getattr(mx, dtype)
     logits = logits.astype(mx.float32)
     actual = np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
@@ -26,9 +26,10 @@ def test_16_bit_experts_run_and_stay_16_bit_outside(tiny_model, architecture, dt
 
 @pytest.mark.skipif(mx.default_device() != mx.cpu, reason="only a CPU widens experts")
 def test_widened_experts_count_before_any_is_read(tiny_model, monkeypatch):
-    folder = find_model(str(tiny_model("qwen3_moe", script=None, dtype="float16").path), False)
-    needed = load_model(folder, False).weight_bytes
-    assert needed > folder.weight_bytes + 1
+    folder = tiny_model("qwen3_moe", script=None, dtype="float16").path
+    needed = prepared(folder).weight_bytes
+    assert needed > (folder / "model.safetensors").stat().st_size + 1
     monkeypatch.setattr(mx, "eval", lambda *_: pytest.fail("read"))
+    monkeypatch.setattr(device, "usable_memory", lambda: needed - 1)
     with pytest.raises(ModelError, match=r"experts in float32 .* MB of weights"):
-        load_model(folder, False, memory=needed - 1)
+        prepared(folder)

@@ -5,12 +5,18 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 from ds4.errors import ModelError
-from ds4.model.loading import load_model
-from ds4.model.source import folder as folder_module
-from ds4.model.source.folder import find_model
+from ds4.model.source import find
+from ds4.model.source.find import find_model
 from ds4.service.startup import start
 from ds4.settings import Settings
-from tests.support.folders import edit_config, refusal, shard_names, split_weights, write_index
+from tests.support.folders import (
+    edit_config,
+    prepared,
+    refusal,
+    shard_names,
+    split_weights,
+    write_index,
+)
 from tests.support.hub import Hub
 
 NAME = "owner/tiny"
@@ -42,7 +48,7 @@ def test_only_the_needed_files_are_downloaded(hub, capsys):
 
     folder = find_model(NAME, False)
     assert sorted(hub.downloads) == needed
-    assert (folder.name, load_model(folder, False).architecture) == (NAME, "qwen3")
+    assert (folder.name, prepared(NAME).architecture) == (NAME, "qwen3")
     printed = capsys.readouterr()
     assert "100%" in printed.err
     assert not printed.out
@@ -52,7 +58,7 @@ def test_only_the_needed_files_are_downloaded(hub, capsys):
 
 
 def test_no_name_is_the_default_model(hub, monkeypatch):
-    monkeypatch.setattr(folder_module, "default_model", lambda: NAME)
+    monkeypatch.setattr(find, "default_model", lambda: NAME)
     assert find_model(None, False).name == NAME
 
 
@@ -138,7 +144,7 @@ def test_a_damaged_blob_is_named(hub):
     blob.write_bytes(blob.read_bytes()[:-1])
     assert f"delete {blob} and" in refusal(NAME)
     blob.unlink()
-    assert load_model(find_model(NAME, False), False).architecture == "qwen3"
+    assert prepared(NAME).architecture == "qwen3"
 
 
 def test_a_cached_draft_head_needs_no_vocabulary_and_no_network(hub):

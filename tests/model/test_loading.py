@@ -8,21 +8,16 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import gpt2
 from safetensors.numpy import load_file, save_file
 
-from ds4.model.loading import load_model
-from ds4.model.source.folder import find_model
+from ds4.model.source.find import find_model
 from tests.support.architectures import ARCHITECTURES
-from tests.support.folders import edit_config, refusal, shard_names, split_weights
+from tests.support.folders import edit_config, prepared, refusal, shard_names, split_weights
 from tests.support.reference import cold_distributions
 
 TOKENS = list(b"Some text")
 
 
-def load(folder, trust_remote_code=False):
-    return load_model(find_model(str(folder), trust_remote_code), trust_remote_code)
-
-
 def assert_computes_as(loaded, folder):
-    logits = loaded.module(mx.array([TOKENS]))[0]
+    logits = loaded.runner.model(mx.array([TOKENS]))[0]
     logprobs = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
     np.testing.assert_allclose(logprobs, cold_distributions(folder, TOKENS), atol=1e-5)
 
@@ -30,7 +25,7 @@ def assert_computes_as(loaded, folder):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_each_architecture_loads_as_with_mlx_lm(tiny_model, architecture):
     folder = tiny_model(architecture).path
-    loaded = load(folder)
+    loaded = prepared(folder)
     assert (loaded.architecture, loaded.quantization) == (architecture, None)
     assert_computes_as(loaded, folder)
 
@@ -40,13 +35,13 @@ def test_sizes_and_quantization(tiny_model, bits):
     plain, quantized = tiny_model().path, tiny_model(bits=bits, dtype="bfloat16").path
     count = sum(array.size for array in load_file(plain / "model.safetensors").values())
     stored = mx.load(str(quantized / "model.safetensors")).values()
-    loaded = load(quantized)
+    loaded = prepared(quantized)
     assert (loaded.parameters, loaded.quantization) == (count, f"{bits}-bit")
     assert loaded.weight_bytes == sum(array.nbytes for array in stored)
 
 
 def test_weights_are_in_memory_after_loading(model_copy, tiny_model):
-    loaded = load(model_copy)
+    loaded = prepared(model_copy)
     (model_copy / "model.safetensors").write_bytes(b"")
     assert_computes_as(loaded, tiny_model().path)
 
@@ -62,7 +57,7 @@ def test_an_untidy_folder_loads_only_its_own_weights(model_copy, tiny_model):
     for path in model_copy.glob("*.json"):
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
     assert find_model(str(model_copy), False).generation["temperature"] == 0
-    assert_computes_as(load(model_copy), tiny_model().path)
+    assert_computes_as(prepared(model_copy), tiny_model().path)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +70,7 @@ def test_an_untidy_folder_loads_only_its_own_weights(model_copy, tiny_model):
 )
 def test_other_shard_names(model_copy, tiny_model, names):
     split_weights(model_copy, names, index=False)
-    assert_computes_as(load(model_copy), tiny_model().path)
+    assert_computes_as(prepared(model_copy), tiny_model().path)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +98,7 @@ def test_remote_code_runs_only_with_the_flag(model_copy, tiny_model, tmp_path):
     edit_config(model_copy, model_type="brand_new", model_file="custom.py")
     assert "--trust-remote-code" in refusal(model_copy)
     assert not trace.exists()
-    assert_computes_as(load(model_copy, trust_remote_code=True), tiny_model().path)
+    assert_computes_as(prepared(model_copy, trust_remote_code=True), tiny_model().path)
     assert trace.exists()
 
 
@@ -123,4 +118,4 @@ def test_gpt2_with_either_naming(tmp_path, prefix):
     (tmp_path / "config.json").write_text(json.dumps(config))
 
     tokens = mx.array([TOKENS])
-    np.testing.assert_allclose(load(tmp_path).module(tokens), original(tokens), atol=1e-5)
+    np.testing.assert_allclose(prepared(tmp_path).runner.model(tokens), original(tokens), atol=1e-5)

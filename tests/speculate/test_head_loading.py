@@ -51,7 +51,7 @@ def test_a_models_own_head_is_used_only_when_asked(target, tmp_path, layout):
     for model, head in ((folder, None), (target.path, folder)):
         loaded = load_head(model, head, "draft-mtp")[0].head
         np.testing.assert_allclose(np.array(loaded.norm.weight), weights["norm.weight"], atol=1e-6)
-        assert folder / "mtp.safetensors" in loaded.folder.weight_files
+        assert folder / "mtp.safetensors" in loaded.source.weight_files
 
 
 @pytest.mark.parametrize("build", [build_mtp, build_dflash])

@@ -9,7 +9,7 @@ import pytest
 from ds4.engine.build import build_loop, release_thread
 from ds4.engine.engine import Engine
 from ds4.engine.request import Request, Sampling
-from ds4.model.source.folder import find_model
+from ds4.model.source.find import find_model
 from ds4.settings import Settings, Speculation
 from tests.support.reference import cold_logprobs
 

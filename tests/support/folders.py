@@ -7,16 +7,23 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from ds4.errors import ModelError
-from ds4.model.loading import load_model
-from ds4.model.source.folder import find_model
+from ds4.model.prepare import prepare_model
+from ds4.model.source.find import find_model
+from ds4.settings import Settings
 
 INDEX = "model.safetensors.index.json"
+
+
+def prepared(name, trust_remote_code: bool = False, **settings):
+    """The model on stock ops, loaded as the engine loads it."""
+    source = find_model(str(name), trust_remote_code)
+    return prepare_model(source, Settings(kernels="off", **settings))
 
 
 def refusal(name, trust_remote_code: bool = False) -> str:
     """The one line with which ds4 refuses to load a model."""
     with pytest.raises(ModelError) as raised:
-        load_model(find_model(str(name), trust_remote_code), trust_remote_code)
+        prepared(name, trust_remote_code)
     assert "\n" not in str(raised.value)
     return str(raised.value)
 

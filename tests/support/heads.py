@@ -14,12 +14,10 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from ds4.kernels.ops import Ops
-from ds4.model.forward.runner import Runner
-from ds4.model.loading import load_model
-from ds4.model.source.folder import find_model
+from ds4.model.source.find import find_model
 from ds4.settings import Settings, Speculation
 from ds4.speculate.loading import load_drafters
+from tests.support.folders import prepared
 
 MOE = {
     "num_experts": 4,
@@ -39,7 +37,7 @@ _MASK = 3
 def load_head(model: Path, head: Path | None, kind="auto"):
     """The model's runner and the head's drafter, loaded as the engine loads them."""
     folder = find_model(str(model), False)
-    runner = Runner(load_model(folder, False).module, Ops())
+    runner = prepared(model).runner
     speculation = Speculation(types=(kind,), draft_model=head and str(head))
     return runner, load_drafters(folder, runner, Settings(speculation=speculation))[-1]
 

@@ -7,26 +7,26 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ds4.cache.disk.format import digest
-from ds4.model.source.folder import ModelFolder
+from ds4.model.source.source import ModelSource
 
 _SAMPLE_BYTES = 512
 _MOST_SAMPLES = 8192
 
 
-def weights_identity(folder: ModelFolder) -> str:
+def weights_identity(source: ModelSource) -> str:
     """Take it before loading, so that files replaced meanwhile never name the older weights.
 
     A file's time catches any edit in place. Samples of each tensor catch other weights whose
     time was preserved or reset, as archives and image builders do.
     """
-    samples = max(1, _MOST_SAMPLES // len(folder.weight_files))
-    files = [_file_identity(file, samples) for file in folder.weight_files]
-    code = [digest(file.name, file.read_bytes()) for file in _own_code(folder)]
-    return digest([folder.config, files, code])
+    samples = max(1, _MOST_SAMPLES // len(source.weight_files))
+    files = [_file_identity(file, samples) for file in source.weight_files]
+    code = [digest(file.name, file.read_bytes()) for file in _own_code(source)]
+    return digest([source.config, files, code])
 
 
-def _own_code(folder: ModelFolder) -> list[Path]:
-    return sorted(folder.path.glob("*.py")) if folder.config.get("model_file") else []
+def _own_code(source: ModelSource) -> list[Path]:
+    return sorted(source.path.glob("*.py")) if source.config.get("model_file") else []
 
 
 def _file_identity(path: Path, samples: int) -> tuple[int, int, str]:

@@ -28,7 +28,7 @@ def open_tier(
         return None
     runner.forward([Span(sample, (1, 2), 0)])
     snapshots = Snapshots(sample, runner.ops, lossy=settings.kv_disk_bits == 8)
-    head = runner.head and weights_identity(runner.head.folder)
+    head = runner.head and weights_identity(runner.head.source)
     # A fix to a model's code in mlx-lm can change what the same weights put in the cache.
     key = digest([VERSION, weights, head, version("mlx-lm"), snapshots.layout, share])
     root = disk_folder(settings.kv_disk_dir)

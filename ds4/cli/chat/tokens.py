@@ -3,17 +3,16 @@
 from ds4.chat.conversation import Chat
 from ds4.chat.format import ChatFormat
 from ds4.cli.chat.screen import Screen
-from ds4.model.source.folder import find_model
+from ds4.model.source.find import find_model
 from ds4.model.source.tokenizer import load_tokenizer
 from ds4.settings import Settings
 
 
 def dump_tokens(settings: Settings, chat: Chat) -> None:
     """Loads no weights."""
-    folder = find_model(settings.model, settings.trust_remote_code)
-    tokenizer = load_tokenizer(folder.path, settings.trust_remote_code)
+    tokenizer = load_tokenizer(find_model(settings.model, settings.trust_remote_code))
     size = max(tokenizer.base_size, max(tokenizer.added.values(), default=0) + 1)
-    chats = ChatFormat(folder.path, tokenizer, vocabulary=size, think=settings.think)
+    chats = ChatFormat(tokenizer, vocabulary=size, think=settings.think)
     lines = (f"{id}\t{_spelling(chats.token_bytes(id))}\n" for id in chats.prompt(chat).tokens)
     Screen().answer("".join(lines))
 

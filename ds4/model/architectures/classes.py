@@ -27,12 +27,12 @@ def model_classes(config: dict[str, Any]) -> tuple[Any, Any]:
 
 
 def loader_config(config: dict[str, Any]) -> dict[str, Any]:
-    """config.json as mlx-lm's loader must see it."""
+    """The entries that mlx-lm's loader must see in place of those in config.json."""
     if config.get("model_type") != v4_config.MODEL_TYPE:
-        return config
+        return {}
     # With no module named here, the loader reads each one's format off its tensors. That serves
     # DeepSeek's FP4 and FP8, and mixed conversions whatever they call their modules.
-    return config | {"quantization": {"group_size": 32, "bits": 8}}
+    return {"quantization": {"group_size": 32, "bits": 8}}
 
 
 def _bare_gpt2_weights(weights: dict[str, mx.array]) -> dict[str, mx.array]:

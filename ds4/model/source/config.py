@@ -36,17 +36,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_config(folder: Path, trust_remote_code: bool) -> dict[str, Any]:
-    """The folder's config.json, if it describes a model or a draft head that can be run."""
+def check_config(config: dict[str, Any], folder: Path, trusted: bool) -> None:
+    """Raises unless the folder's config.json describes a model or a draft head that can run."""
     path = folder / "config.json"
     if not path.exists():
         raise ModelError(f"{path} is missing; copy it from where the weights came from")
-    config = read_json(path)
     if head_kind(config):
-        return config
+        return
     architecture = config.get("model_type")
     if (code := config.get("model_file")) is not None:
-        if not trust_remote_code:
+        if not trusted:
             raise ModelError(
                 f"{path} asks to run the model's own code, {code!r}; "
                 "pass --trust-remote-code if you trust it"
@@ -63,7 +62,6 @@ def read_config(folder: Path, trust_remote_code: bool) -> dict[str, Any]:
                 f"{path} names the architecture {architecture!r}, which mlx-lm does not support; "
                 "choose another model or upgrade ds4"
             ) from error
-    return config
 
 
 def head_kind(config: dict[str, Any]) -> Literal["mtp", "dflash"] | None:

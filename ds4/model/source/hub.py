@@ -15,43 +15,39 @@ from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defin
 
 from ds4.errors import ModelError
 from ds4.model.fit import check_fit
-from ds4.model.source.config import head_kind, read_config, read_json
+from ds4.model.source.config import check_config, head_kind, read_json
+from ds4.model.source.source import JSON_FILES, ModelSource
 from ds4.model.source.weight_files import INDEX, choose_weight_files, find_weight_files
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _VOCABULARIES = ["tokenizer.json", "vocab.*", "tekken.json", "*.model", "*.tiktoken"]
 _SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "hf_quant_config.json",
+    *JSON_FILES,
     INDEX,
     *_VOCABULARIES,
     "merges.txt",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
 ]
 _IGNORED = [".*", "*/*.model", "*/*.py"]
 
 
-def fetch(name: str, trust_remote_code: bool, memory: int | None) -> Path:
+def fetch(name: str, trusted: bool, budget_bytes: int | None) -> Path:
     """The model's folder in the cache. The network is used only if files are missing there."""
-    patterns = [*_SMALL_FILES, "*.py"] if trust_remote_code else _SMALL_FILES
+    patterns = [*_SMALL_FILES, "*.py"] if trusted else _SMALL_FILES
     cached = _usable_snapshot(name)
     if cached and not _lacks_listed_files(name, cached, patterns):
         return cached
     try:
-        return _download(name, patterns, trust_remote_code, memory)
+        return _download(name, patterns, trusted, budget_bytes)
     except ModelError:
         raise
     except Exception as error:
         # The hub client lets the errors of its HTTP and transfer libraries through.
         if not cached:
             raise ModelError(_explain(name, error)) from error
-        logger.warning("Using an incomplete copy from the cache: %s", _explain(name, error))
+        log.warning("Using an incomplete copy from the cache: %s", _explain(name, error))
         return cached
 
 
@@ -81,15 +77,15 @@ def _lacks_listed_files(name: str, folder: Path, patterns: list[str]) -> bool:
     return not all((folder / file).exists() for file in wanted)
 
 
-def _download(name: str, patterns: list[str], trust_remote_code: bool, memory: int | None) -> Path:
+def _download(name: str, patterns: list[str], trusted: bool, budget_bytes: int | None) -> Path:
     # Small files first, so that a model which cannot run is refused before its weights are fetched.
     folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=_IGNORED))
     sizes = _listing(name, folder)
     weights = choose_weight_files(sizes, folder, name)
-    read_config(folder, trust_remote_code)
-    check_fit(name, sum(sizes[file] for file in weights), memory)
+    check_config(ModelSource.read(folder).config, folder, trusted)
+    check_fit(name, sum(sizes[file] for file in weights), budget_bytes)
     if absent := [file for file in weights if not (folder / file).exists()]:
-        logger.info("Downloading %s (%.2f GB)", name, sum(sizes[file] for file in absent) / 1e9)
+        log.info("Downloading %s (%.2f GB)", name, sum(sizes[file] for file in absent) / 1e9)
         snapshot_download(name, revision=folder.name, allow_patterns=list(map(glob.escape, absent)))
     return folder
 

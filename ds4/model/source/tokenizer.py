@@ -1,9 +1,8 @@
 """Loads a model's tokenizer through mlx-lm, so that both tokenize alike."""
 
-import json
 import sys
+from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from mlx_lm import utils
@@ -14,36 +13,34 @@ from ds4.errors import ModelError
 from ds4.model.architectures.deepseek_v4.chat import choose_template
 from ds4.model.architectures.deepseek_v4.config import MODEL_TYPE as DEEPSEEK_V4
 from ds4.model.source.config import read_json
+from ds4.model.source.source import ModelSource
 
 
-def load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
-    # mlx-lm would take a missing folder for a hub name.
-    if not folder.is_dir():
-        raise ModelError(f"{folder} is not a folder")
+def load_tokenizer(source: ModelSource) -> Tokenizer:
+    # The context is checked elsewhere, against the model's own limit.
+    options = {"trust_remote_code": source.trusted, "model_max_length": sys.maxsize}
     try:
-        # The context is checked elsewhere, against the model's own limit.
-        options = {"trust_remote_code": trust_remote_code, "model_max_length": sys.maxsize}
-        tokenizer = _adapt(utils.load_tokenizer(folder, options), folder)
+        with source.clean_folder() as folder:
+            tokenizer = _adapt(utils.load_tokenizer(folder, options), source)
     except Exception as error:  # The libraries raise every kind, bare Exception among them.
-        raise ModelError(f"cannot load the tokenizer in {folder}: {_cause(error)}") from error
+        message = f"cannot load the tokenizer in {source.path}: {_cause(error)}"
+        raise ModelError(message) from error
     # transformers makes up an empty vocabulary when the files are missing.
     if "a" not in tokenizer.decode(tokenizer.encode("a")).split():
-        raise ModelError(f"{folder} has no usable tokenizer.json or tokenizer.model")
+        raise ModelError(f"{source.path} has no usable tokenizer.json or tokenizer.model")
     return tokenizer
 
 
-def _adapt(wrapper: Any, folder: Path) -> Tokenizer:
+def _adapt(wrapper: Any, source: ModelSource) -> Tokenizer:
     inner = wrapper._tokenizer
     if isinstance(inner, TokenizersBackend) and type(inner).__module__.startswith("transformers."):
         # What the backend was built from is never read again, and is larger than the backend.
         for name in ("_vocab", "_merges"):
             vars(inner).pop(name, None)
     # Conversions of vision models may keep the template in their processor's file only.
-    processor_file = folder / "chat_template.json"
-    if inner.chat_template is None and processor_file.is_file():
-        inner.chat_template = json.loads(processor_file.read_bytes()).get("chat_template")
-    config_file = folder / "config.json"
-    if config_file.is_file() and read_json(config_file).get("model_type") == DEEPSEEK_V4:
+    if inner.chat_template is None:
+        inner.chat_template = source.files["chat_template.json"].get("chat_template")
+    if source.config.get("model_type") == DEEPSEEK_V4:
         inner.chat_template = choose_template(inner.chat_template)
 
     in_python = (
@@ -59,8 +56,47 @@ def _adapt(wrapper: Any, folder: Path) -> Tokenizer:
         inner,
         renderer=partial(wrapper.apply_chat_template, tokenize=False) if in_python else None,
         call_parser=call_parser,
-        default_stop_ids=sorted(wrapper.eos_token_ids - {inner.eos_token_id}),
+        named_stops=_named_stops(wrapper, source),
     )
+
+
+def _named_stops(wrapper: Any, source: ModelSource) -> Iterator[tuple[str, object]]:
+    """Each stop token that a file names, by its id if the model has one for it."""
+    inner, text_config = wrapper._tokenizer, source.config.get("text_config")
+    places = {
+        "config.json": source.config.get("eos_token_id"),
+        "config.json text_config": (
+            text_config.get("eos_token_id") if isinstance(text_config, dict) else None
+        ),
+        "generation_config.json": source.generation.get("eos_token_id"),
+        "tokenizer_config.json": source.files["tokenizer_config.json"].get("eos_token"),
+        "special_tokens_map.json": source.files["special_tokens_map.json"].get("eos_token"),
+        "mlx-lm": sorted(wrapper.eos_token_ids - {inner.eos_token_id}),
+    }
+    if not places["tokenizer_config.json"] and not places["special_tokens_map.json"]:
+        places["tokenizer"] = inner.eos_token
+    for place, value in places.items():
+        for stop in value if isinstance(value, list) else [value]:
+            stop = stop.get("content") if isinstance(stop, dict) else stop
+            if stop is not None:
+                yield place, _trained_id(stop, inner, source) if isinstance(stop, str) else stop
+
+
+def _trained_id(token: str, inner: Any, source: ModelSource) -> int | str:
+    """transformers gives an unknown eos_token a new id. Such a token is returned as it is."""
+    id: int | None = inner.added_tokens_encoder.get(token) or inner.get_vocab().get(token)
+    if id is None:
+        return token
+    if (
+        id < inner.vocab_size
+        or str(id) in source.files["tokenizer_config.json"].get("added_tokens_decoder", {})
+        or token in source.files["added_tokens.json"]
+    ):
+        return id
+    # The last place to look is large, so it is read only here.
+    path = source.path / "tokenizer.json"
+    added = read_json(path).get("added_tokens", []) if path.exists() else []
+    return id if any(entry.get("content") == token for entry in added) else token
 
 
 def _cause(error: Exception) -> str:

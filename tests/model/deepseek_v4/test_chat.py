@@ -9,6 +9,7 @@ import openai
 import pytest
 
 from ds4.chat.prompt.template import Template as Renderer
+from ds4.model.source.source import ModelSource
 from ds4.model.source.tokenizer import load_tokenizer
 from ds4.service.startup import start
 from ds4.settings import Settings
@@ -79,13 +80,13 @@ def answering(tiny_model):
 def with_template(folder, text, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "model")
     (copy / "chat_template.jinja").write_text(text, encoding="utf-8")
-    return load_tokenizer(copy, False)
+    return load_tokenizer(ModelSource.read(copy))
 
 
 def test_our_template_renders_what_the_published_one_does(answering, tmp_path):
     published = shared_template("deepseek-ai-DeepSeek-V4")
     theirs = Renderer(with_template(answering, published, tmp_path))
-    ours = Renderer(load_tokenizer(answering, False))
+    ours = Renderer(load_tokenizer(ModelSource.read(answering)))
     assert theirs.source == published != ours.source
     efforts = [{"reasoning_effort": level} for level in ("low", "high", "max")]
     extras = [{}, {"drop_thinking": False}, *efforts]
@@ -97,7 +98,7 @@ def test_our_template_renders_what_the_published_one_does(answering, tmp_path):
 
 def test_a_stub_of_a_template_gives_way(answering, tmp_path):
     stub = "{{ thinking_mode }}{% for message in messages %}{{ message.content }}{% endfor %}"
-    built_in = load_tokenizer(answering, False).templates
+    built_in = load_tokenizer(ModelSource.read(answering)).templates
     assert with_template(answering, stub, tmp_path).templates == built_in
 
 

@@ -12,10 +12,10 @@ from mlx_lm.utils import quantize_model
 
 from ds4.model.architectures.deepseek_v4.config import ModelArgs
 from ds4.model.architectures.deepseek_v4.model import Model
-from ds4.model.loading import load_model
-from ds4.model.source.folder import find_model
+from ds4.model.loading import load_module
+from ds4.model.source.find import find_model
 from tests.support.deepseek_v4 import SMALL
-from tests.support.folders import refusal
+from tests.support.folders import prepared, refusal
 from tests.support.weights import layer_weights
 
 CONFIG = SMALL | {
@@ -44,7 +44,7 @@ def parameters(model):
 
 
 def load(folder):
-    return load_model(find_model(str(folder), False), False)
+    return load_module(find_model(str(folder), False))
 
 
 def official_name(name):
@@ -125,7 +125,7 @@ def as_floats(exponents):
 def test_deepseeks_files_stay_packed_and_lose_nothing(tmp_path, experts, scales, kind):
     tensors, plain = official_tensors(experts, scales)
     save_official(tmp_path, tensors)
-    loaded = load(tmp_path).module
+    loaded = load(tmp_path)
     layer = loaded.layers[0]
     assert (layer.ffn.switch_mlp.up_proj.mode, layer.attn.wo_a.mode) == (kind, "mxfp8")
     np.testing.assert_allclose(loaded(TOKENS), build(plain)(TOKENS), atol=1e-4)
@@ -162,7 +162,7 @@ def test_a_conversion_with_mixed_formats(tmp_path, older):
         }
     mx.save_safetensors(str(tmp_path / "model.safetensors"), stored)
     (tmp_path / "config.json").write_text(json.dumps(config))
-    loaded = load(tmp_path).module
+    loaded = load(tmp_path)
     assert loaded.layers[0].ffn.switch_mlp.gate_proj.bits == 2
     np.testing.assert_allclose(loaded(TOKENS), model(TOKENS), atol=1e-5)
 
@@ -174,7 +174,7 @@ def test_float32_norms_do_not_widen_a_16_bit_model(tmp_path):
     }
     mx.save_safetensors(str(tmp_path / "model.safetensors"), stored)
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
-    model = load(tmp_path).module
+    model = prepared(tmp_path).runner.model
     cache = model.make_cache()
     logits, expected = model(TOKENS, cache), build()(TOKENS)
     assert {part.keys.dtype for layer in cache for part in layer.caches} == {logits.dtype}

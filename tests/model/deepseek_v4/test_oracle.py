@@ -12,10 +12,9 @@ from ds4.kernels.ops import Ops
 from ds4.model.architectures.deepseek_v4 import mixing
 from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span
-from ds4.model.loading import load_model
-from ds4.model.source.folder import find_model
 from tests.support.deepseek_v4 import SMALL, build_oracle, oracle_logits
 from tests.support.driving import Driver
+from tests.support.folders import prepared
 
 pytestmark = pytest.mark.oracle
 
@@ -45,7 +44,7 @@ def runner(folder):
 
 
 def load(folder):
-    return load_model(find_model(str(folder), False), False).module
+    return prepared(folder).runner.model
 
 
 def assert_matches(logits, expected):

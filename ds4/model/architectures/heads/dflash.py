@@ -21,13 +21,13 @@ from ds4.model.architectures.heads.dflash_config import DFlashConfig
 from ds4.model.architectures.heads.head import append, keys_and_values, scratch
 from ds4.model.architectures.heads.target import UNREADABLE, MisfitError, Target
 from ds4.model.forward.views import Batch
-from ds4.model.source.folder import ModelFolder
+from ds4.model.source.source import ModelSource
 
 
 class DFlashHead(Module):
-    def __init__(self, folder: ModelFolder, target: Target) -> None:
+    def __init__(self, source: ModelSource, target: Target) -> None:
         super().__init__()
-        config = DFlashConfig.read(folder.config)
+        config = DFlashConfig.read(source.config)
         width = config.hidden_size
         target.check(width=width, vocabulary=config.vocab_size, depth=config.num_target_layers)
         self.fc = Linear(len(config.target_layer_ids) * width, width, bias=False)
@@ -36,7 +36,7 @@ class DFlashHead(Module):
         self.norm = RMSNorm(width, config.rms_norm_eps)
         self.candidate_selector = Selector(config) if config.selector_rank else None
         self.config = config
-        self.folder = folder
+        self.source = source
         self.target = target
 
     @property

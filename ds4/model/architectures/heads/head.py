@@ -12,11 +12,11 @@ import mlx.core as mx
 from mlx_lm.models.cache import KVCache
 
 from ds4.model.forward.views import Batch
-from ds4.model.source.folder import ModelFolder
+from ds4.model.source.source import ModelSource
 
 
 class Head(Protocol):
-    folder: ModelFolder
+    source: ModelSource
     """Its files, on which a stored cache depends as much as on the target's."""
 
     @property

@@ -22,15 +22,15 @@ from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span
 from ds4.model.install_kernels import install_kernels
 from ds4.model.source.config import head_kind
-from ds4.model.source.folder import ModelFolder
+from ds4.model.source.source import ModelSource
 
 
-def attach_mtp(folder: ModelFolder, runner: Runner) -> MtpHead:
+def attach_mtp(source: ModelSource, runner: Runner) -> MtpHead:
     """From a head's own folder, or from the `mtp.` weights in a whole model's."""
     # Some converters put the head in a file of its own, beside the model's.
-    files = sorted({*folder.weight_files, *folder.path.glob("*mtp*.safetensors")})
-    folder = replace(folder, weight_files=tuple(files))
-    with _refusing(folder):
+    files = sorted({*source.weight_files, *source.path.glob("*mtp*.safetensors")})
+    source = replace(source, weight_files=tuple(files))
+    with _refusing(source):
         weights: Weights = {}
         original = False
         for file in files:
@@ -38,29 +38,29 @@ def attach_mtp(folder: ModelFolder, runner: Runner) -> MtpHead:
             if own := mtp_weights.within_model(arrays):
                 weights |= own
                 original |= metadata.get("format") != "mlx"
-            elif head_kind(folder.config) == "mtp":
+            elif head_kind(source.config) == "mtp":
                 weights |= arrays
         if not weights:
             raise ModelError(
-                f"{folder.name} has no MTP weights; give the model's MTP head with --draft-model"
+                f"{source.name} has no MTP weights; give the model's MTP head with --draft-model"
             )
-        head = MtpHead(folder, Target.of(runner.model))
+        head = MtpHead(source, Target.of(runner.model))
         _install(head, mtp_weights.convert(weights, original), runner)
         mx.eval(head.draft(_trial_cache(runner), 0, 1, lambda _, row: mx.argmax(row, axis=-1)))
     return head
 
 
-def attach_dflash(folder: ModelFolder, runner: Runner) -> DFlashHead:
-    if head_kind(folder.config) != "dflash":
+def attach_dflash(source: ModelSource, runner: Runner) -> DFlashHead:
+    if head_kind(source.config) != "dflash":
         raise ModelError(
-            f"{folder.name} is not a DFlash drafter (its config.json has no dflash_config); "
+            f"{source.name} is not a DFlash drafter (its config.json has no dflash_config); "
             "give one with --draft-model"
         )
-    with _refusing(folder):
-        head = DFlashHead(folder, Target.of(runner.model))
+    with _refusing(source):
+        head = DFlashHead(source, Target.of(runner.model))
         weights = {
             f"{name}.weight" if name.endswith("_codebook") else name: array
-            for file in folder.weight_files
+            for file in source.weight_files
             for name, array in _read(file)[0].items()
         }
         _install(head, weights, runner)
@@ -100,19 +100,19 @@ def _trial_cache(runner: Runner) -> list[Any]:
 
 
 @contextmanager
-def _refusing(folder: ModelFolder) -> Iterator[None]:
+def _refusing(source: ModelSource) -> Iterator[None]:
     try:
         yield
     except ModelError:
         raise
     except MisfitError as error:
         raise ModelError(
-            f"{folder.name} cannot draft for this model: {error}; use a head that was made for it"
+            f"{source.name} cannot draft for this model: {error}; use a head that was made for it"
         ) from error
     except Exception as error:
         # A bad config value or weight raises whatever it happens to cause.
         detail = textwrap.shorten(str(error), 200, placeholder=" ...")
         raise ModelError(
-            f"cannot build the draft head in {folder.path} ({type(error).__name__}: {detail}); "
+            f"cannot build the draft head in {source.path} ({type(error).__name__}: {detail}); "
             "check its config.json, or download it again"
         ) from error

@@ -18,13 +18,13 @@ from mlx_lm.models.cache import ArraysCache, KVCache
 from ds4.model.architectures.heads.head import append, keys_and_values, scratch
 from ds4.model.architectures.heads.target import MisfitError, Target
 from ds4.model.forward.views import Batch
-from ds4.model.source.folder import ModelFolder
+from ds4.model.source.source import ModelSource
 
 
 class MtpHead(Module):
-    def __init__(self, folder: ModelFolder, target: Target) -> None:
+    def __init__(self, source: ModelSource, target: Target) -> None:
         super().__init__()
-        config = folder.config.get("text_config") or folder.config
+        config = source.config.get("text_config") or source.config
         if not isinstance(target.model, qwen3_5.Model):
             raise MisfitError("MTP heads draft only for the Qwen3.5 family")
         if (count := config.get("mtp_num_hidden_layers", 1)) != 1:
@@ -39,7 +39,7 @@ class MtpHead(Module):
         self.fc = Linear(2 * width, width, bias=False)
         self.layers = [qwen3_5.DecoderLayer(arguments, 0)]
         self.norm = RMSNorm(width, eps)
-        self.folder = folder
+        self.source = source
         self.target = target
         self.taps = range(target.depth - 1, target.depth)
 

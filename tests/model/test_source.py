@@ -5,7 +5,7 @@ import mlx.core as mx
 import pytest
 
 from ds4.model.source.config import context_length
-from ds4.model.source.folder import default_model, find_model
+from ds4.model.source.find import default_model, find_model
 from tests.support.folders import (
     INDEX,
     edit_config,
@@ -27,7 +27,6 @@ def test_a_folder_is_described(model_copy):
     assert folder.config["model_type"] == "qwen3"
     assert folder.generation["temperature"] == 0
     assert folder.weight_files == tuple(model_copy / shard for shard in shards)
-    assert folder.weight_bytes == sum(len(file.read_bytes()) for file in folder.weight_files)
 
 
 @pytest.mark.parametrize("name", ["~/my-model", ".", "../my-model"])
