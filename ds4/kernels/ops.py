@@ -5,8 +5,6 @@ cover back to `super()`.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
 
 import mlx.core as mx
 from mlx_lm.models.gated_delta import gated_delta_kernel, gated_delta_ops
@@ -26,30 +24,8 @@ from ds4.kernels.layers import (
 )
 from ds4.kernels.reference_8bit import Rows8, dequantize, quantize
 from ds4.kernels.reference_sampling import Draw
+from ds4.kernels.segment import Segment, split_rows
 from ds4.kernels.verdict import Verdict
-
-
-@dataclass(frozen=True, slots=True)
-class Segment:
-    """One sequence's share of an attention call.
-
-    Its query rows belong to the last `rows` of the `length` live keys, and attend causally.
-    A ring buffer needs no unrolling: it comes with one row and no window, so order is moot.
-    """
-
-    rows: int
-    keys: mx.array
-    """The whole buffer, [1, kv_heads, capacity, size]. Rows past `length` are junk."""
-    values: mx.array
-    length: int
-    window: int | None = None
-    """How many keys a row sees, its own included."""
-
-    def mask(self) -> mx.array | str | None:
-        if self.window is None or self.length <= self.window:
-            return "causal" if self.rows > 1 else None
-        age = mx.arange(self.length - self.rows, self.length)[:, None] - mx.arange(self.length)
-        return (age >= 0) & (age < self.window)
 
 
 class Ops:
@@ -76,20 +52,14 @@ class Ops:
 
         That is [1, heads, rows, size] for one segment, or packed as [all rows, heads, 1, size].
         """
-        packed = queries.shape[0] > 1
-        outputs, start = [], 0
-        for segment in segments:
-            own = queries[start : start + segment.rows].swapaxes(0, 2) if packed else queries
+        packed, outputs = queries.shape[0] > 1, []
+        parts = split_rows(queries, [segment.rows for segment in segments])
+        for own, segment in zip(parts, segments, strict=True):
+            keys, values, mask = segment.visible()
             output = mx.fast.scaled_dot_product_attention(
-                own,
-                segment.keys[..., : segment.length, :],
-                segment.values[..., : segment.length, :],
-                scale=scale,
-                mask=segment.mask(),
-                sinks=sinks,
+                own, keys, values, scale=scale, mask=mask, sinks=sinks
             )
-            outputs.append(output.swapaxes(0, 2) if packed else output)
-            start += segment.rows
+            outputs.append(output.swapaxes(0, 2) if packed and segment.rows > 1 else output)
         return mx.concatenate(outputs) if len(outputs) > 1 else outputs[0]
 
     def attend_masked(
@@ -117,11 +87,9 @@ class Ops:
         counts: Sequence[int],
     ) -> None:
         """Deal out `rows`, laid out as queries are, by assigning into each cache buffer."""
-        packed = rows.shape[0] > 1
-        parts = mx.split(rows, list(accumulate(counts[:-1]))) if len(buffers) > 1 else [rows]
-        for buffer, start, count, part in zip(buffers, starts, counts, parts, strict=True):
-            own = part.swapaxes(0, 2) if packed and count > 1 else part
-            buffer[..., start : start + count, :] = own
+        parts = split_rows(rows, counts)
+        for buffer, start, count, own in zip(buffers, starts, counts, parts, strict=True):
+            buffer[:, :, start : start + count] = own
 
     def gated_delta(
         self,

@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from ds4.kernels.ops import Segment
+from ds4.kernels.segment import Segment
 from tests.kernels import references
 from tests.kernels.backends import each_backend, each_cpu, each_dtype, ops_for, tolerance
 from tests.kernels.references import Maker, assert_close, exact
@@ -139,3 +139,12 @@ def test_gated_delta(backend, dtype, stops, key_size):
     assert_close(output[0], expected, tolerance(backend, dtype))
     for stop, state in zip(stops, captured, strict=True):
         assert_close(state[0], states[stop - 1], 2e-5)
+
+
+def test_a_window_costs_no_mask_for_one_row_and_one_shared_mask_for_a_draft():
+    make = Maker(mx.float32)
+    keys, _, mask = segment(make, 1, 300, window=20).visible()
+    assert (keys.shape[2], mask) == (20, None)
+    first, later = (segment(make, 4, length, window=20).visible()[2] for length in (300, 304))
+    assert first is later
+    assert first.shape == (4, 23)

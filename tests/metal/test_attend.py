@@ -3,7 +3,8 @@ from dataclasses import fields, replace
 import mlx.core as mx
 import pytest
 
-from ds4.kernels.ops import Ops, Segment
+from ds4.kernels.ops import Ops
+from ds4.kernels.segment import Segment
 from ds4.metal import attention
 from tests.metal.backend import FLOATS, assert_close, normal
 

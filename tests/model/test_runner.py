@@ -165,3 +165,14 @@ def test_a_lone_decode_step_hands_the_model_its_stock_caches(tiny_model, archite
     monkeypatch.setattr(type(module), "__call__", spy)
     runner.forward([Span(cache, [5])])
     assert [layers is cache.layers for layers in seen] == [True]
+
+
+@pytest.mark.parametrize("architecture", ["gemma3_text", "gpt_oss"])
+def test_a_batch_decodes_while_its_rings_fill_and_wrap(tiny_model, architecture):
+    bench = Bench(tiny_model(architecture, script=None).path)
+    caches = [bench.runner.new_cache() for _ in TEXTS]
+    bench.advance(caches, (2, 13, 30))
+    for step in range(24):
+        bench.advance(caches, (1, 1, 3 if step == 12 else 1))
+        if step == 18:
+            caches = [cache.fork(cache.mark()) for cache in caches]

@@ -4,8 +4,9 @@ import mlx.core as mx
 
 from ds4.kernels.cpu.build import BuildError
 from ds4.kernels.layers import Block, FeedForward, Matrix, Norm, Quantization, Rotation
-from ds4.kernels.ops import Ops, Segment
+from ds4.kernels.ops import Ops
 from ds4.kernels.reference_sampling import Draw
+from ds4.kernels.segment import Segment
 
 _WIDTH, _HEAD, _ROWS = 64, 16, 11
 _TOLERANCE = 0.05

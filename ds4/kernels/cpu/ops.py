@@ -20,8 +20,9 @@ from ds4.kernels.layers import (
     Rope,
     Rotation,
 )
-from ds4.kernels.ops import Ops, Segment
+from ds4.kernels.ops import Ops
 from ds4.kernels.reference_sampling import Draw
+from ds4.kernels.segment import Segment
 
 log = logging.getLogger(__name__)
 

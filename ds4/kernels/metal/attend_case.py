@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from ds4.kernels.metal.case import LAYERS, Case, Run, scratch, type_name
-from ds4.kernels.ops import Ops, Segment
+from ds4.kernels.ops import Ops
+from ds4.kernels.segment import Segment
 from ds4.metal import attention
 from ds4.metal.library import FLOATS
 

@@ -13,9 +13,10 @@ from ds4.kernels.metal.delta_case import DeltaCase
 from ds4.kernels.metal.rows_case import RowsCase
 from ds4.kernels.metal.sample_case import SampleCase
 from ds4.kernels.metal.store import VerdictStore
-from ds4.kernels.ops import Ops, Segment
+from ds4.kernels.ops import Ops
 from ds4.kernels.reference_8bit import Rows8
 from ds4.kernels.reference_sampling import Draw
+from ds4.kernels.segment import Segment
 from ds4.kernels.verdict import Verdict
 from ds4.metal import attention, checkpoint, gated_delta, sampling
 from ds4.metal.library import Library

@@ -12,7 +12,8 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import CacheList, KVCache, RotatingKVCache
 
-from ds4.kernels.ops import Ops, Segment
+from ds4.kernels.ops import Ops
+from ds4.kernels.segment import Segment
 from ds4.model.forward.span import Span
 from ds4.model.state.layer_state import State
 from ds4.model.state.quantized import QuantizedCache
@@ -160,8 +161,9 @@ class LayerView:
     ) -> tuple[Routed | RoutedQuantized, None]:
         if not self.routed:
             raise NotImplementedError("a cache updated outside its mixer")
-        if all(map(_has_room, self.caches, self.batch.counts)):
-            return self._append(keys, values), None
+        starts = list(map(_free_row, self.caches, self.batch.counts))
+        if min(starts) >= 0:
+            return self._append(keys, values, starts), None
         split = self.batch.split
         if type(self.caches[0]) is QuantizedCache:
             for cache, *own in zip(self.caches, split(keys, 2), split(values, 2), strict=True):
@@ -173,18 +175,29 @@ class LayerView:
             buffers.append((cache.keys, cache.values, live.shape[2]))
         return Routed(self.batch, buffers, getattr(self.caches[0], "max_size", None)), None
 
-    def _append(self, keys: mx.array, values: mx.array) -> Routed:
-        """What each stock cache would do, in two ops for the whole batch."""
+    def _append(self, keys: mx.array, values: mx.array, starts: list[int]) -> Routed:
+        """Does what each stock cache would do, in two ops for the whole batch."""
         caches, counts, ops = self.caches, self.batch.counts, self.batch.ops
-        starts = [cache.offset for cache in caches]
         ops.write_rows(keys, [cache.keys for cache in caches], starts, counts)
         ops.write_rows(values, [cache.values for cache in caches], starts, counts)
-        for cache, count in zip(caches, counts, strict=True):
-            cache.offset += count
-        return Routed(self.batch, [(c.keys, c.values, c.offset) for c in caches], None)
+        ring = getattr(caches[0], "max_size", None)
+        buffers = []
+        for cache, start, count in zip(caches, starts, counts, strict=True):
+            length = cache.offset = cache.offset + count
+            if ring:
+                cache._idx, length = start + count, min(length, ring)
+            buffers.append((cache.keys, cache.values, length))
+        return Routed(self.batch, buffers, ring)
 
 
-def _has_room(cache: Any, rows: int) -> bool:
-    if type(cache) is not KVCache or cache.keys is None:
-        return False
-    return bool(cache.offset + rows <= cache.keys.shape[2])
+def _free_row(cache: Any, rows: int) -> int:
+    """Where `rows` new rows go in the cache's buffers, or -1 if those must be remade first."""
+    if type(cache) is QuantizedCache or cache.keys is None:
+        return -1
+    capacity = cache.keys.shape[2]
+    if type(cache) is KVCache:
+        return int(cache.offset) if cache.offset + rows <= capacity else -1
+    # A ring takes one row in place. After several at once it is too long, and must be trimmed.
+    if rows == 1 and (capacity == cache.max_size or cache.offset < capacity < cache.max_size):
+        return int(cache._idx % cache.max_size)
+    return -1
