@@ -1,4 +1,4 @@
-"""The ops under test: the plain twins, and the CPU kernels for each instruction set."""
+"""The ops under test: the reference ops, and the CPU kernels for each instruction set here."""
 
 from functools import cache
 
@@ -9,21 +9,19 @@ from ds4.kernels.cpu.machine import AVX2, AVX512, instruction_sets
 from ds4.kernels.cpu.ops import CpuOps
 from ds4.kernels.ops import Ops
 
-needs_avx2 = pytest.mark.skipif(not instruction_sets(), reason="needs Linux with AVX2")
+INSTRUCTION_SETS = {"avx2": AVX2, "avx512": AVX512}
+PRESENT = [name for name, isa in INSTRUCTION_SETS.items() if isa in instruction_sets()]
 
-each_cpu = pytest.mark.parametrize("backend", ["avx2", "avx512"])
-each_backend = pytest.mark.parametrize("backend", ["plain", "avx2", "avx512"])
+needs_avx2 = pytest.mark.cpu_kernels
+"""On a machine without the CPU kernels, conftest.py leaves these tests out."""
+each_cpu = pytest.mark.parametrize("backend", PRESENT) if PRESENT else needs_avx2
+each_backend = pytest.mark.parametrize("backend", ["plain", *PRESENT])
 each_dtype = pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16, mx.float32], ids=str)
 
 
 @cache
 def ops_for(backend, threads=3):
-    if backend == "plain":
-        return Ops()
-    isa = {"avx2": AVX2, "avx512": AVX512}[backend]
-    if isa not in instruction_sets():
-        pytest.skip(f"this machine is not Linux with {isa.label}")
-    return CpuOps(isa, threads)
+    return Ops() if backend == "plain" else CpuOps(INSTRUCTION_SETS[backend], threads)
 
 
 def tolerance(backend, dtype):

@@ -81,7 +81,7 @@ def log_softmax(logits):
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
-def tuned_runner(model):
+def kernel_runner(model):
     ops = ops_for(instruction_sets()[0].name, threads=2)
     install_kernels(model, ops)
     return Runner(model, ops)
@@ -93,14 +93,14 @@ def test_mean_kl_against_float32(smollm2, smollm2_4bit, prose, bits):
     if bits == 8:
         nn.quantize(model, group_size=64, bits=8)
     expected = log_softmax(float32_logits(model, prose))
-    runner = tuned_runner(model)
+    runner = kernel_runner(model)
     logits = runner.forward([Span(runner.new_cache(), prose, len(prose))]).logits
     divergence = (np.exp(expected) * (expected - log_softmax(floats(logits)))).sum(-1)
     assert divergence.mean() < 0.01
 
 
 def test_logits_are_the_same_in_prefill_decode_and_batches(smollm2_4bit, prose):
-    runner = tuned_runner(load_model(smollm2_4bit)[0])
+    runner = kernel_runner(load_model(smollm2_4bit)[0])
     whole = runner.forward([Span(runner.new_cache(), prose[:140], 20)]).logits
     cache = runner.new_cache()
     runner.forward([Span(cache, prose[:120], 0)])

@@ -8,8 +8,10 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
 from ds4.model.install_kernels import install_kernels
-from tests.kernels.backends import each_cpu, ops_for
+from tests.kernels.backends import each_cpu, needs_avx2, ops_for
 from tests.kernels.references import assert_close, exact
+
+pytestmark = needs_avx2
 
 TOKENS = mx.array([[3, 1, 4, 1, 5, 9, 2, 6], [2, 7, 1, 8, 2, 8, 1, 8]])
 SMALL = {
@@ -24,7 +26,7 @@ SMALL = {
 }
 
 
-def assert_tuning_keeps_the_logits(model, ops):
+def assert_kernels_keep_the_logits(model, ops):
     expected = exact(model(TOKENS))
     install_kernels(model, ops)
     cache = make_prompt_cache(model)
@@ -43,7 +45,7 @@ def assert_tuning_keeps_the_logits(model, ops):
 )
 def test_architectures(tiny_model, backend, architecture, bits):
     model, _ = load_model(tiny_model(architecture, script=None, bits=bits).path)
-    assert_tuning_keeps_the_logits(model, ops_for(backend))
+    assert_kernels_keep_the_logits(model, ops_for(backend))
 
 
 @pytest.mark.parametrize(
@@ -60,7 +62,7 @@ def test_architectures(tiny_model, backend, architecture, bits):
 def test_variants_of_the_fused_block(source, config):
     mx.random.seed(0)
     model = source.Model(source.ModelArgs.from_dict(SMALL | config))
-    assert_tuning_keeps_the_logits(model, ops_for("avx2"))
+    assert_kernels_keep_the_logits(model, ops_for("avx2"))
 
 
 def primitives(array, tmp_path):
@@ -71,11 +73,11 @@ def primitives(array, tmp_path):
 
 
 def test_a_block_is_two_kernels_and_only_the_given_model_changes(tmp_path):
-    tuned, other = (llama.Model(llama.ModelArgs.from_dict(SMALL)) for _ in range(2))
+    patched, other = (llama.Model(llama.ModelArgs.from_dict(SMALL)) for _ in range(2))
     mx.eval(TOKENS, other.parameters())
-    install_kernels(tuned, ops_for("avx2"))
+    install_kernels(patched, ops_for("avx2"))
     # Two blocks, the embedding, the last norm and the tied head.
-    assert primitives(tuned(TOKENS), tmp_path).count("Ds4Kernel") == 2 * 2 + 3
+    assert primitives(patched(TOKENS), tmp_path).count("Ds4Kernel") == 2 * 2 + 3
     assert "Ds4Kernel" not in primitives(other(TOKENS), tmp_path)
 
 

@@ -1,8 +1,14 @@
+import mlx.core as mx
 import pytest
 
 from ds4.kernels import selection
 from ds4.kernels.metal import check
+from tests.metal import emulator
 from tests.metal.backend import Backend, Unchecked
+
+if not (mx.metal.is_available() or emulator.RUNS_HERE):
+    # tests/kernels/test_coverage.py reports one skip in place of these hundreds.
+    collect_ignore_glob = ["test_*.py"]
 
 
 @pytest.fixture
