@@ -49,7 +49,7 @@ def split_rows(rows: mx.array, counts: Sequence[int]) -> Sequence[mx.array]:
     if rows.shape[0] == 1:
         return [rows]
     if rows.shape[0] == len(counts):
-        return mx.split(rows, len(counts))
+        return list(mx.split(rows, len(counts)))
     parts = mx.split(rows, list(accumulate(counts[:-1]))) if len(counts) > 1 else [rows]
     return [part.swapaxes(0, 2) for part in parts]
 
