@@ -44,24 +44,20 @@ class ChatFormat:
         self._tokenizer, self._think, self._clock = tokenizer, think, clock
         self.template = template = Template(tokenizer)
         self.thinker = thinker = find_thinker(template, tokenizer)
-        self.capabilities = capabilities = learn_capabilities(template, tokenizer)
+        self.capabilities = capabilities = learn_capabilities(template, tokenizer, thinker)
         spellings = control_spellings(tokenizer, template, thinker.style, capabilities)
         self._escaper = escaper = Escaper(tokenizer, spellings)
         ends = turn_ends(template, escaper, thinker.style, capabilities)
         self.stop_ids = find_stop_ids(tokenizer, vocabulary, ends)
         self.thinks = thinker.thinks
-        self.calls_tools = capabilities.tools is not None
         # The ChatML fallback closes a turn with plain text if the vocabulary has no token for it.
         self._end_text = CHATML_END if template.is_fallback and not ends else ""
 
-        call_token, call_ending = None, ""
-        if tools := capabilities.tools:
-            call_token = (
-                tokenizer.added.get(tools.format.openers[0]) if tools.format.inline else None
-            )
-            call_ending = tools.ending
-            for stop in self.stop_ids.tokens:
-                call_ending = call_ending.partition(stop.text)[0] if stop.text else call_ending
+        tools = capabilities.tools
+        call_token = tokenizer.added.get(tools.format.openers[0]) if tools.format.inline else None
+        call_ending = tools.ending
+        for stop in self.stop_ids.tokens:
+            call_ending = call_ending.partition(stop.text)[0] if stop.text else call_ending
         self._memory = CallMemory(tokenizer, escaper)
         self._renderer = Renderer(
             template, thinker, capabilities, escaper, self._memory, call_token, call_ending
@@ -138,14 +134,14 @@ class ChatFormat:
 
     def _plan(self, chat: Chat, rendering: Rendering, opening: Opening) -> ReplyPlan:
         tools, choice = self.capabilities.tools, chat.tool_choice
-        single = not choice.parallel or choice.name is not None or not (tools and tools.parallel)
+        single = not choice.parallel or choice.name is not None or not tools.parallel
         return ReplyPlan(
             start=opening.start,
             style=self.thinker.style,
             open_thought=opening.open_thought,
             continues=opening.written is not None,
             budget=chat.thinking.budget,
-            calls=tools.format if tools and rendering.may_call else None,
+            calls=tools.format if rendering.may_call else None,
             tools=chat.tools if rendering.may_call else (),
             single_call=single,
             json_answer=chat.schema is not None,

@@ -58,6 +58,8 @@ def _examine(settings: Settings, recheck: bool) -> Report:
             "architecture": info.architecture,
             "quantization": info.quantization,
             "context": info.context,
+            "thinking": info.thinking,
+            "tool_format": info.tool_format,
         },
         "memory_bytes": {
             "total": psutil.virtual_memory().total,

@@ -27,7 +27,10 @@ class ModelInfo:
     context: int
     vocabulary: int
     thinks: bool
-    calls_tools: bool
+    thinking: str
+    """Whether and how the model thinks, in words."""
+    tool_format: str
+    """A sample call, and where its format comes from."""
     kernels: str
     verdicts: tuple[Verdict, ...] = ()
     stop_tokens: tuple[StopToken, ...]

@@ -39,6 +39,8 @@ def start(settings: Settings, host: Host | None = None) -> Service:
         engine.close()
         raise
     info = _describe(source, profile, chats)
+    log.info("Thinking: %s", chats.thinker.summary)
+    log.info("Tool calls: %s", info.tool_format)
     for token in info.stop_tokens:
         log.info("Stop id %d %r, from %s", token.id, token.text, ", ".join(token.sources))
     for warning in info.stop_warnings:
@@ -70,7 +72,8 @@ def _describe(source: ModelSource, profile: Profile, chats: ChatFormat) -> Model
         context=profile.context,
         vocabulary=profile.vocabulary,
         thinks=chats.thinks,
-        calls_tools=chats.calls_tools,
+        thinking=chats.thinker.summary,
+        tool_format=chats.capabilities.tools.summary,
         kernels=profile.kernels,
         verdicts=profile.verdicts,
         stop_tokens=tuple(

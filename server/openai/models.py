@@ -34,7 +34,7 @@ def _describe(info: ModelInfo, name: str) -> Json:
         "weight_bytes": info.weight_bytes,
         "vocabulary": info.vocabulary,
         "thinks": info.thinks,
-        "calls_tools": info.calls_tools,
+        "calls_tools": True,
         "kernels": info.kernels,
         "stop_tokens": [asdict(token) for token in info.stop_tokens],
         "stop_warnings": info.stop_warnings,

@@ -7,7 +7,7 @@ from ds4.chat.conversation import Message, Tool, ToolChoice
 from ds4.chat.output.deltas import CallArguments
 from ds4.errors import RequestError
 from tests.chat.replies import TOOLS, ask, call, feed, meaning, parse, without_ids, written
-from tests.chat.vendors import CALLERS, VENDORS, vendor
+from tests.chat.vendors import CALLERS, vendor
 
 ARGUMENTS = {
     "city": '  Tromsø "N" \\ {a: [1]}, <b>\n\n  two\n',
@@ -24,11 +24,6 @@ QWEN = "</think><tool_call>\n<function=get_weather>\n{}</function>\n</tool_call>
 
 def calling(name, *calls, reasoning=None, content=""):
     return written(vendor(name), CHAT, Message("assistant", content, reasoning, calls))
-
-
-@pytest.mark.parametrize("name", VENDORS)
-def test_which_models_call_tools(name):
-    assert vendor(name).format.calls_tools == (name in CALLERS)
 
 
 @pytest.mark.parametrize("name", CALLERS)

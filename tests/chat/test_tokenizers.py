@@ -76,7 +76,7 @@ def test_smollm2_tokenizes_as_in_mlx_lm_from_several_threads(smollm2):
     assert model.format.decode(prompts[0].tokens) == prompts[0].text
     assert [stop.text for stop in model.format.stop_ids.tokens] == ["<|im_end|>"]
     assert not model.format.thinks
-    assert not model.format.calls_tools
+    assert model.format.capabilities.tools.origin == "described by ds4"
 
 
 def test_a_sentencepiece_folder_tokenizes_as_in_mlx_lm(sentencepiece_only):

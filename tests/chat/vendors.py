@@ -108,7 +108,7 @@ VENDORS = {
 }
 CHATML = Vendor(None, **_QWEN)
 THINKERS = [name for name in VENDORS if name not in ("qwen3-coder", "mistral", "llama")]
-CALLERS = [name for name in VENDORS if name != "smollm3"]
+CALLERS = list(VENDORS)
 
 _folders = tempfile.TemporaryDirectory()
 

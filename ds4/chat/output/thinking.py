@@ -50,8 +50,17 @@ class Thinker:
     """Also set if only the vocabulary has the markers, in case the model uses them."""
     thinks: bool = False
     has_switch: bool = False
+    prompt_opener: str = ""
+    """The end of a prompt that opens the thought itself, from the opening marker on."""
     efforts: Mapping[Effort, Effort]
     """The template's nearest level for each effort. Empty if it has no levels."""
+
+    @property
+    def summary(self) -> str:
+        """One line for the user."""
+        if not (self.thinks and self.style):
+            return "no"
+        return f"yes, between {self.style.open} and {self.style.close}"
 
 
 def find_thinker(template: Template, tokenizer: Tokenizer) -> Thinker:
@@ -64,7 +73,14 @@ def find_thinker(template: Template, tokenizer: Tokenizer) -> Thinker:
         if style.open in text or (style is not HARMONY and style.close in text):
             written = re.search(rf"(\s*{re.escape(style.close)}\s*){probes.ANSWER}", turn)
             learned = replace(style, closing=written[1]) if written else style
-            return Thinker(style=learned, thinks=True, has_switch=on != off, efforts=efforts)
+            opener = on[on.rfind(style.open) :] if on.rstrip().endswith(style.open) else ""
+            return Thinker(
+                style=learned,
+                thinks=True,
+                has_switch=on != off,
+                prompt_opener=opener,
+                efforts=efforts,
+            )
     for style in _STYLES:
         if style.open in tokenizer.added and style.close in tokenizer.added:
             return Thinker(style=style, thinks=on != off, has_switch=on != off, efforts=efforts)

@@ -8,7 +8,8 @@ from typing import Any
 from pydantic_core import from_json
 
 from ds4.chat.conversation import Message, Tool
-from ds4.chat.prompt.capabilities import TemplateCapabilities, ToolCapabilities
+from ds4.chat.discovery.tools import ToolCapabilities
+from ds4.chat.prompt.capabilities import TemplateCapabilities
 from ds4.chat.prompt.escaping import Escaper
 from ds4.chat.prompt.replay import CallMemory, Replay, placeholder
 from ds4.chat.prompt.template import Entry
@@ -41,12 +42,12 @@ class Entries:
 
     def _entry(self, message: Message) -> Entry:
         escape = self._escaper.escape
-        if message.tool_calls and self._capabilities.tools:
+        if message.tool_calls:
             return self._calling(message, self._capabilities.tools)
         entry: Entry = {"role": message.role, "content": escape(message.content)}
         if message.name:
             entry["name"] = escape(message.name)
-        if message.role == "tool" and self._capabilities.tools:
+        if message.role == "tool":
             id = message.tool_call_id or ""
             if call := self._calls.get(id):
                 entry.update(tool_call_id=call["id"], name=call["function"]["name"])

@@ -7,6 +7,7 @@ from ds4.chat.prompt.template import Entry
 RULES, QUESTION, FOLLOW_UP = "ProbeRules", "ProbeQuestion", "ProbeFollowUp"
 THOUGHT, ANSWER, RESULT = "ProbeThought", "ProbeAnswer", "ProbeResult"
 NAME, PURPOSE, KEY, VALUE = "probe_tool", "ProbePurpose", "probe_key", "ProbeValue"
+SECOND_VALUE = "ProbeSecond"
 
 TOOL: Entry = {
     "type": "function",
@@ -41,3 +42,14 @@ def call(id: str, *, as_text: bool, value: str = VALUE) -> Entry:
 
 def result(id: str) -> Entry:
     return {"role": "tool", "content": RESULT, "tool_call_id": id, "name": NAME}
+
+
+def loop(calls: list[Entry], text: str | None) -> list[Entry]:
+    """A question, a turn with this text and these calls, and a result for each call."""
+    turn = {**assistant(text), "tool_calls": calls}
+    return [user(), turn, *(result(each["id"]) for each in calls)]
+
+
+def in_order(text: str, *parts: str) -> bool:
+    places = [text.find(part) for part in parts]
+    return -1 not in places and places == sorted(places)

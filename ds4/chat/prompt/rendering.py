@@ -1,6 +1,5 @@
 """Renders one chat, and the chats that may follow it, as escaped text."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -48,7 +47,7 @@ class Renderer:
 
 class Rendering:
     def __init__(self, renderer: Renderer, chat: Chat, *, think: bool, now: datetime) -> None:
-        _check(chat, renderer)
+        _check(chat)
         self._renderer, self._now = renderer, now
         thinker, wish = renderer.thinker, chat.thinking
         self.think = (think if wish.enabled is None else wish.enabled) and wish.budget != 0
@@ -71,7 +70,7 @@ class Rendering:
         if thinker.style:
             messages = [split_inline_reasoning(message, thinker.style) for message in messages]
         self._written = messages.pop() if chat.continue_last else None
-        self.messages = arrange(messages, renderer.capabilities, self._tool_guide())
+        self.messages = arrange(messages, renderer.capabilities)
         self._convert(renderer.memory)
 
     def opening(self) -> Opening:
@@ -111,25 +110,9 @@ class Rendering:
         system = [entry for entry in self._history[:1] if entry["role"] == "system"]
         return self._run_template([*system, *self._entries([message])], open_reply=True)
 
-    def _tool_guide(self) -> str | None:
-        capabilities = self._renderer.capabilities.tools
-        if not self.tools or capabilities is None:
-            return None
-        if capabilities.lists_tools:
-            return "" if capabilities.lists_only_in_system else None
-        # The example goes in after escaping, because its markers are meant as tokens.
-        listing = "\n".join(
-            json.dumps(tool_entry(tool)["function"], ensure_ascii=False) for tool in self.tools
-        )
-        return f"## Tools\n\nYou can call these tools:\n\n{listing}\n\nWrite calls in this form:"
-
     def _convert(self, memory: CallMemory | None) -> None:
         entries = Entries(self._renderer.capabilities, self._renderer.escaper, memory)
         self._history, self._replays = entries.convert(self.messages), entries.replays
-        capabilities = self._renderer.capabilities.tools
-        if self.tools and capabilities and not capabilities.lists_tools:
-            example = capabilities.format.example("tool_name", "parameter", "value", "0" * 9)
-            self._history[0]["content"] += f"\n\n{example}"
 
     def _entries(self, messages: Sequence[Message]) -> list[Entry]:
         return Entries(self._renderer.capabilities, self._renderer.escaper, None).convert(messages)
@@ -140,7 +123,7 @@ class Rendering:
     def _render(self, more: list[Entry], *, open_reply: bool = True) -> str:
         renderer = self._renderer
         text = self._run_template(self._history + more, open_reply=open_reply)
-        if not self._replays or renderer.capabilities.tools is None:
+        if not self._replays:
             return text
         opener = renderer.thinker.style.open if renderer.thinker.style else ""
         format = renderer.capabilities.tools.format
@@ -150,22 +133,21 @@ class Rendering:
         return self._render(more, open_reply=open_reply)
 
     def _run_template(self, entries: list[Entry], *, open_reply: bool) -> str:
-        return self._renderer.template.render(
-            entries,
-            self._tools,
+        adapter = self._renderer.capabilities.tools.adapter
+        text = self._renderer.template.render(
+            *adapter.adapt(entries, self._tools, think=self.think),
             think=self.think,
             now=self._now,
             open_reply=open_reply,
             options=self._options,
         )
+        return adapter.restore(text)
 
 
-def _check(chat: Chat, renderer: Renderer) -> None:
+def _check(chat: Chat) -> None:
     choice = chat.tool_choice
     if not chat.messages:
         raise RequestError("messages must not be empty", "messages")
-    if chat.tools and choice.mode != "none" and renderer.capabilities.tools is None:
-        raise RequestError("this model's chat template has no tool calls that ds4 knows", "tools")
     if choice.mode == "required" and not chat.tools:
         raise RequestError("tool_choice asks for a call, but there are no tools", "tool_choice")
     if choice.name is not None and all(tool.name != choice.name for tool in chat.tools):

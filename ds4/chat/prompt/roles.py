@@ -1,6 +1,5 @@
 """Rearranges a conversation into one that the template accepts, losing no text."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -10,28 +9,25 @@ from ds4.chat.output.thinking import THINK_TAGS, Style
 from ds4.chat.prompt.capabilities import TemplateCapabilities
 
 
-def arrange(
-    messages: Sequence[Message], capabilities: TemplateCapabilities, tool_guide: str | None
-) -> list[Message]:
-    """`tool_guide` joins the system message. Even an empty one makes sure that there is one."""
+def arrange(messages: Sequence[Message], capabilities: TemplateCapabilities) -> list[Message]:
     leading = list(takewhile(lambda message: message.role == "system", messages))
     rest = list(messages[len(leading) :])
     if not capabilities.late_system:
         rest = [replace(each, role="user") if each.role == "system" else each for each in rest]
-    if capabilities.tools is None:
-        rest = list(map(_without_tools, rest))
-    elif not capabilities.tools.parallel:
+    if not capabilities.tools.parallel:
         rest = list(_one_call_at_a_time(rest))
 
-    rules = _join(*(message.content for message in leading), tool_guide or "")
-    head = [Message("system", rules)] if leading or tool_guide is not None else []
+    rules = _join(*(message.content for message in leading))
+    head = [Message("system", rules)] if leading else []
     if head and not capabilities.system:
         head = []
         if rest and rest[0].role == "user":
             rest[0] = replace(rest[0], content=_join(rules, rest[0].content))
         else:
             rest.insert(0, Message("user", rules))
-    return head + (_alternating(rest) if capabilities.alternates else rest)
+    if capabilities.alternates:
+        rest = _alternating(rest, capabilities.tools.adapter.has_tool_role)
+    return head + rest
 
 
 def split_inline_reasoning(message: Message, style: Style) -> Message:
@@ -44,17 +40,6 @@ def split_inline_reasoning(message: Message, style: Style) -> Message:
                 reasoning = message.reasoning or (thought.strip() if closed else thought.lstrip())
                 return replace(message, reasoning=reasoning, content=answer.lstrip())
     return message
-
-
-def _without_tools(message: Message) -> Message:
-    """Keeps another model's tool loop readable."""
-    if message.role == "tool":
-        return Message("user", message.content)
-    calls = [
-        f'{{"name": {json.dumps(call.name)}, "arguments": {call.arguments or "{}"}}}'
-        for call in message.tool_calls
-    ]
-    return replace(message, content=_join(message.content, *calls), tool_calls=())
 
 
 def _one_call_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
@@ -77,7 +62,7 @@ def _one_call_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
         yield from results[len(message.tool_calls) :]
 
 
-def _alternating(messages: Sequence[Message]) -> list[Message]:
+def _alternating(messages: Sequence[Message], has_tool_role: bool) -> list[Message]:
     runs: list[list[Message]] = []
     for message in messages:
         last = runs[-1][-1] if runs else None
@@ -85,7 +70,7 @@ def _alternating(messages: Sequence[Message]) -> list[Message]:
             continue
         if last is None and message.role == "assistant":
             runs += [[Message("user")], [message]]
-        elif last and _same_turn(last, message):
+        elif last and _same_turn(last, message, has_tool_role):
             runs[-1].append(message)
         else:
             runs.append([message])
@@ -97,9 +82,10 @@ def _alternating(messages: Sequence[Message]) -> list[Message]:
     ]
 
 
-def _same_turn(last: Message, message: Message) -> bool:
+def _same_turn(last: Message, message: Message, has_tool_role: bool) -> bool:
     if message.role == "user":
-        return last.role in ("user", "tool")
+        # Without the role, the adapter joins the two, with the user's text outside the result.
+        return last.role == "user" or (last.role == "tool" and has_tool_role)
     return message.role == last.role == "assistant" and not last.tool_calls
 
 

@@ -8,7 +8,7 @@ from ds4.chat.tools.headed import HarmonyCalls, HeadedCalls, KimiCalls, MistralC
 from ds4.chat.tools.objects import BareCalls, ObjectCalls
 from ds4.chat.tools.tagged import TaggedCalls
 
-_HERMES = ObjectCalls(
+HERMES = ObjectCalls(
     open="<tool_call>\n", close="\n</tool_call>", separator="\n", arguments_key="arguments"
 )
 _LLAMA = BareCalls(open="", inline=False, arguments_key="parameters")
@@ -82,7 +82,7 @@ _HARMONY = HarmonyCalls(
 )
 
 FORMATS: tuple[CallFormat, ...] = (
-    _HERMES,
+    HERMES,
     _QWEN_XML,
     *_GLM,
     *_DSML,
