@@ -1,17 +1,14 @@
 """Reads a prompt file, however an editor saved it."""
 
-import codecs
+import re
 from pathlib import Path
+
+import chardet
 
 from ds4.errors import Ds4Error
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_UNPRINTABLE = re.compile("[\x00-\x06\x0e-\x1a\x1c-\x1f]")
 
 
 def read_prompt(path: Path) -> str:
@@ -26,8 +23,9 @@ def read_prompt(path: Path) -> str:
 
 
 def decode_prompt(data: bytes, source: str) -> str:
-    """`source` names the file or pipe in errors."""
-    encoding = _encoding(data)
+    """Returns the text with Unix line ends. `source` names the file or pipe in errors."""
+    found = chardet.detect(data, include_encodings=_UNICODE, no_match_encoding="utf-8")
+    encoding = found["encoding"] or "utf-8"
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -39,15 +37,6 @@ def decode_prompt(data: bytes, source: str) -> str:
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise Ds4Error(f"{source} is not plain text: line {line} holds a NUL byte")
+    if 3 * len(_UNPRINTABLE.findall(text)) > len(text):
+        raise Ds4Error(f"{source} is full of control characters. Save the file as UTF-8.")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Unmarked UTF-16 shows in the high bytes of its spaces and line ends, which are zero.
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if len(data) % 2 == 0 and max(even, odd) > 4 * min(even, odd) + max(4, len(data) / 50):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"

@@ -7,9 +7,10 @@ makes of that is replaced with the sampled tokens.
 
 import json
 import threading
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from cachetools import LRUCache
 
 from ds4.chat.conversation import Message, ToolCall
 from ds4.chat.prompt.escaping import Escaper
@@ -43,17 +44,14 @@ class CallMemory:
     """The latest turns that called tools, by their first call's id."""
 
     def __init__(self, tokenizer: Tokenizer, escaper: Escaper, capacity: int = _CAPACITY) -> None:
-        self._tokenizer, self._escaper, self._capacity = tokenizer, escaper, capacity
-        self._turns: OrderedDict[str, SampledTurn] = OrderedDict()
-        self._size = 0
+        self._tokenizer, self._escaper = tokenizer, escaper
+        self._turns = LRUCache[str, SampledTurn](capacity, lambda turn: len(turn.tokens))
         self._lock = threading.Lock()
 
     def remember(self, turn: SampledTurn) -> None:
-        with self._lock:
-            self._turns[turn.message.tool_calls[0].id] = turn
-            self._size += len(turn.tokens)
-            while self._size > self._capacity:
-                self._size -= len(self._turns.popitem(last=False)[1].tokens)
+        if len(turn.tokens) <= self._turns.maxsize:
+            with self._lock:
+                self._turns[turn.message.tool_calls[0].id] = turn
 
     def recall(self, message: Message) -> Replay | None:
         """None if the calls are unknown, or the client changed what they mean."""
@@ -61,7 +59,6 @@ class CallMemory:
         with self._lock:
             if (turn := self._turns.get(id)) is None:
                 return None
-            self._turns.move_to_end(id)
         sampled = turn.message
         if list(map(_meaning, sampled.tool_calls)) != list(map(_meaning, message.tool_calls)):
             return None
