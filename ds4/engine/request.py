@@ -111,6 +111,8 @@ class Request:
     max_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
     stop_ids: frozenset[int] = frozenset()
+    min_tokens: int = 0
+    """No stop id is drawn until the reply has this many tokens, unless nothing else is allowed."""
     logprobs: int | None = None
     """How many alternatives to report beside each token's own log-probability."""
     constrained: bool = False

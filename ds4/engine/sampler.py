@@ -1,19 +1,26 @@
-"""Turns rows of logits into tokens, each row by its own request's rules."""
+"""Turns rows of logits into tokens, each row by its own request's rules.
+
+The whole batch shares one graph, so the number of launches does not grow with the rows.
+"""
 
 import hashlib
-from dataclasses import dataclass
+from array import array
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ds4.engine.request import Sampling, Token
+from ds4.engine.request import Token
 from ds4.engine.sequence import Sequence
 from ds4.kernels.ops import Ops
 from ds4.kernels.reference_sampling import Draw
 
 REPETITION_WINDOW = 64
+
+_EARLY_STOP_SHIFT = -1e30
+"""It is finite, so that a grammar which allows only a stop id can still end the reply."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,32 +29,66 @@ class Row:
     position: int
     """Of the token to draw. With the seed it fixes the draw, whatever else shares the step."""
     allowed: NDArray[np.int32] | None = None
+    drafted: tuple[int, ...] = field(default=(), kw_only=True)
+    """The tokens assumed between the sequence's last and `position`. Penalties count them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    """The model's own log-probabilities, before penalties, masks and temperature."""
+
+    ids: mx.array
+    """For each row: its token, and then the likeliest tokens in any order."""
+    logprobs: mx.array
+    tops: list[int]
+    """How many of the likeliest tokens each row reports."""
+
+    @staticmethod
+    def of(logits: mx.array, tokens: mx.array, tops: list[int]) -> "Scores":
+        """Lazily scores one uint32 token for each row of [rows, vocabulary] logits."""
+        logits, ids = logits.astype(mx.float32), tokens[:, None]
+        if top := min(max(tops), logits.shape[1]):
+            ids = mx.concatenate([ids, mx.argpartition(-logits, top - 1)[:, :top]], axis=1)
+        total = mx.logsumexp(logits, axis=1, keepdims=True)
+        return Scores(ids, mx.take_along_axis(logits, ids, axis=1) - total, tops)
+
+    def arrays(self) -> list[mx.array]:
+        return [self.ids, self.logprobs]
+
+    def read(self) -> list[Token]:
+        """Waits for the device."""
+        tokens = []
+        for ids, logprobs, top in zip(*map(_values, self.arrays()), self.tops, strict=True):
+            own, *others = zip(ids, logprobs, strict=True)
+            others.sort(key=lambda pair: (-pair[1], pair[0]))
+            tokens.append(Token(*own, tuple(others[:top])))
+        return tokens
 
 
 @dataclass(frozen=True, slots=True)
 class Drawn:
-    """Tokens that may still be on their way."""
+    """Tokens that the device may still be computing."""
 
     rows: list[Row]
     tokens: mx.array
-    scores: dict[int, tuple[mx.array, mx.array]]
-    """For rows that want them: the drawn and the top ids, and their log-probabilities."""
+    scores: Scores | None
+    """For the rows whose request asks for log-probabilities."""
 
     def arrays(self) -> list[mx.array]:
-        return [self.tokens, *(array for pair in self.scores.values() for array in pair)]
+        return [self.tokens, *(self.scores.arrays() if self.scores else ())]
 
     def read(self) -> list[Token]:
         """Waits for the device."""
-        tokens = [Token(token) for token in _values(self.tokens)]
-        for index, (ids, logprobs) in self.scores.items():
-            own, *top = zip(_values(ids), _values(logprobs), strict=True)
-            tokens[index] = Token(*own, tuple(sorted(top, key=lambda pair: (-pair[1], pair[0]))))
-        return tokens
+        scored = iter(self.scores.read() if self.scores else ())
+        return [
+            Token(token) if row.sequence.request.logprobs is None else next(scored)
+            for row, token in zip(self.rows, _values(self.tokens), strict=True)
+        ]
 
 
-def _values(array: mx.array) -> list[Any]:
-    # Not through NumPy: the buffer protocol drops a device's error, and hands over garbage.
-    return cast(list[Any], array.tolist())
+def _values(values: mx.array) -> list[Any]:
+    # NumPy's buffer protocol would drop a device's error, and hand over garbage.
+    return cast(list[Any], values.tolist())
 
 
 def reads_history(sequence: Sequence) -> bool:
@@ -62,16 +103,15 @@ def reads_history(sequence: Sequence) -> bool:
 
 
 def draw(logits: mx.array, rows: list[Row], ops: Ops) -> Drawn:
-    steered = logits
-    if any(_is_steered(row) for row in rows):
-        steered = mx.stack([_steer(logits[index], row) for index, row in enumerate(rows)])
+    """Lays out a draw from each row of [rows, vocabulary] logits. Nothing is evaluated."""
+    steered = _mask(_shift(_penalize_repeats(logits, rows), rows), rows)
     tokens = ops.sample(steered, [draw_for(row.sequence, row.position) for row in rows])
-    scores = {
-        index: _score(logits[index], tokens[index : index + 1], row.sequence.request.logprobs)
-        for index, row in enumerate(rows)
-        if row.sequence.request.logprobs is not None
-    }
-    return Drawn(rows, tokens, scores)
+    wanted = (row.sequence.request.logprobs for row in rows)
+    tops = {index: top for index, top in enumerate(wanted) if top is not None}
+    if not tops:
+        return Drawn(rows, tokens, None)
+    scored = slice(None) if len(tops) == len(rows) else mx.array(list(tops))
+    return Drawn(rows, tokens, Scores.of(logits[scored], tokens[scored], list(tops.values())))
 
 
 def draw_for(sequence: Sequence, position: int) -> Draw:
@@ -88,43 +128,49 @@ def draw_for(sequence: Sequence, position: int) -> Draw:
     )
 
 
-def _is_steered(row: Row) -> bool:
-    return bool(row.sequence.request.sampling.logit_bias) or reads_history(row.sequence)
+def _penalize_repeats(logits: mx.array, rows: list[Row]) -> mx.array:
+    places: list[int] = []
+    penalties: list[float] = []
+    for index, row in enumerate(rows):
+        if (penalty := row.sequence.request.sampling.repetition_penalty) and penalty != 1:
+            recent = [*row.sequence.tokens[-REPETITION_WINDOW:], *row.drafted]
+            ids = set(recent[-REPETITION_WINDOW:])
+            places += [index * logits.shape[1] + token for token in ids]
+            penalties += [penalty] * len(ids)
+    if not places:
+        return logits
+    flat, at = logits.astype(mx.float32).flatten(), mx.array(places)
+    seen, factors = flat[at], mx.array(penalties)
+    lowered = mx.where(seen > 0, seen / factors, seen * factors)
+    return mx.put_along_axis(flat, at, lowered, axis=0).reshape(logits.shape)
 
 
-def _steer(logits: mx.array, row: Row) -> mx.array:
-    sequence, sampling = row.sequence, row.sequence.request.sampling
-    logits = logits.astype(mx.float32)
-    if (penalty := sampling.repetition_penalty) and penalty != 1:
-        recent = mx.array(sorted(set(sequence.tokens[-REPETITION_WINDOW:])))
-        seen = logits[recent]
-        logits[recent] = mx.where(seen > 0, seen / penalty, seen * penalty)
-    for ids, shifts in _shifts(sequence, sampling):
-        logits = logits.at[mx.array(ids)].add(mx.array(shifts))
-    if row.allowed is not None:
-        bits = np.unpackbits(row.allowed.view(np.uint8), count=logits.size, bitorder="little")
-        logits = mx.where(mx.array(bits), logits, -mx.inf)
-    return logits
+def _shift(logits: mx.array, rows: list[Row]) -> mx.array:
+    """Adds logit bias and penalties, and holds back stop ids until `min_tokens`."""
+    ids, shifts, counts = array("i"), array("f"), []
+    vocabulary = logits.shape[1]
+    for row in rows:
+        sequence, before = row.sequence, len(ids)
+        own_ids, own_shifts = sequence.logit_shifts.after(sequence.tokens, row.drafted)
+        ids += own_ids
+        shifts += own_shifts
+        if row.position - sequence.prompt_length < sequence.request.min_tokens:
+            stops = [token for token in sequence.request.stop_ids if token < vocabulary]
+            ids.extend(stops)
+            shifts.extend([_EARLY_STOP_SHIFT] * len(stops))
+        counts.append(len(ids) - before)
+    if not ids:
+        return logits
+    owners = np.arange(len(rows), dtype=np.int32).repeat(counts)
+    places = mx.array(owners), mx.array(np.asarray(ids))
+    return logits.astype(mx.float32).at[places].add(mx.array(np.asarray(shifts)))
 
 
-def _shifts(
-    sequence: Sequence, sampling: Sampling
-) -> list[tuple[NDArray[np.int32], NDArray[np.float32]]]:
-    shifts = []
-    if bias := sampling.logit_bias:
-        shifts.append((np.fromiter(bias, np.int32), np.fromiter(bias.values(), np.float32)))
-    presence, frequency = sampling.presence_penalty or 0, sampling.frequency_penalty or 0
-    if (presence or frequency) and sequence.generated:
-        reply = np.array(sequence.tokens[sequence.prompt_length :], np.int32)
-        ids, counts = np.unique(reply, return_counts=True)
-        shifts.append((ids, (-presence - frequency * counts).astype(np.float32)))
-    return shifts
-
-
-def _score(logits: mx.array, token: mx.array, top: int) -> tuple[mx.array, mx.array]:
-    """The model's own log-probabilities, before penalties, masks and temperature."""
-    logits = logits.astype(mx.float32)
-    ids = token
-    if top := min(top, logits.size):
-        ids = mx.concatenate([token, mx.argpartition(-logits, top - 1)[:top]])
-    return ids, logits[ids] - mx.logsumexp(logits)
+def _mask(logits: mx.array, rows: list[Row]) -> mx.array:
+    if all(row.allowed is None for row in rows):
+        return logits
+    bits = np.ones(logits.shape, np.uint8)
+    for own, row in zip(bits, rows, strict=True):
+        if row.allowed is not None:
+            own[:] = np.unpackbits(row.allowed.view(np.uint8), count=own.size, bitorder="little")
+    return mx.where(mx.array(bits, mx.bool_), logits, -mx.inf)

@@ -4,6 +4,7 @@ import secrets
 import time
 from typing import TYPE_CHECKING, Literal
 
+from ds4.engine.logit_shifts import LogitShifts
 from ds4.engine.request import DraftCounts, Listener, Outcome, Request, Resume, Token
 from ds4.tokens import as_tokens
 
@@ -24,6 +25,7 @@ class Sequence:
         self.generated = 0
         seed = request.sampling.seed
         self.seed = secrets.randbits(64) if seed is None else seed
+        self.logit_shifts = LogitShifts(request.sampling, self.prompt_length)
         self.cancelled = False
         """The one field that another thread may set."""
         self.reason: Reason | None = None

@@ -78,3 +78,23 @@ def test_the_kernel_draws_the_twins_tokens(backend, dtype):
 @pytest.mark.parametrize("logits", [[np.nan] * 3, [-np.inf] * 3, [1, np.nan, np.inf]], ids=str)
 def test_broken_logits_still_give_a_token_of_the_vocabulary(backend, logits):
     assert draw_many(backend, logits, 4, temperature=1, top_k=2, top_p=0.5).max() < 3
+
+
+@each_backend
+def test_a_key_draws_the_token_of_the_first_release_alone_or_in_a_batch(backend):
+    settings = [
+        (1.0, 20, 0.95, 0),
+        (0, 0, 1, 0),
+        (1.5, 0, 1, 0),
+        (0.7, 0, 0.8, 0),
+        (2, 0, 1, 0.05),
+        (3, 5, 1, 0),
+        (50, 0, 0.5, 0),
+        (1.2, 200, 0.8, 0.01),
+    ] * 2
+    released = [429, 750, 603, 905, 169, 106, 76, 672, 845, 259, 932, 165, 967, 47, 197, 513]
+    draws = [Draw(key, *each) for key, each in zip(keys(16), settings, strict=True)]
+    logits = mx.array(np.random.default_rng(2).normal(0, 2, (16, 1001)), mx.bfloat16)
+    sample = ops_for(backend).sample
+    assert sample(logits, draws).tolist() == released
+    assert [sample(logits[row][None], [draws[row]]).item() for row in range(16)] == released

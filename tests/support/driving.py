@@ -95,7 +95,9 @@ class Driver:
     ):
         """Greedy and scored unless `options`, fields of Request or Sampling, say otherwise."""
         own = {
-            name: options.pop(name) for name in ("stop_ids", "marks", "logprobs") if name in options
+            name: options.pop(name)
+            for name in ("stop_ids", "marks", "logprobs", "min_tokens")
+            if name in options
         }
         request = Request(
             prompt=prompt,
