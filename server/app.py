@@ -1,5 +1,6 @@
 """The routes, and what is answered when one of them raises."""
 
+import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -8,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ds4.errors import Ds4Error
 from ds4.server.anthropic.routes import count_tokens, messages
@@ -25,13 +26,18 @@ from ds4.server.openai.chat import chat_completions
 from ds4.server.openai.completions import completions
 from ds4.server.openai.models import get_model, list_models
 from ds4.server.page.routes import page_file
-from ds4.server.responses.routes import responses
+from ds4.server.responses import routes as responses
 from ds4.server.responses.store import ResponseStore
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
+_VERSIONED = re.compile(
+    "^(/v1){0,2}(?=/(chat/completions|completions|messages|models|responses)(/|$))"
+)
+
 
 def create_app(gateway: Gateway, access: Access) -> ASGIApp:
+    store = ResponseStore()
     gets: dict[str, Endpoint] = {
         "/": page_file,
         "/page/{name:path}": page_file,
@@ -39,6 +45,8 @@ def create_app(gateway: Gateway, access: Access) -> ASGIApp:
         "/metrics": gateway.metrics.expose,
         "/v1/models": partial(list_models, gateway),
         "/v1/models/{id:path}": partial(get_model, gateway),
+        "/v1/responses/{id}": partial(responses.retrieve, store),
+        "/v1/responses/{id}/input_items": partial(responses.input_items, store),
         "/api/version": ollama_models.version,
         "/api/tags": partial(ollama_models.tags, gateway),
         "/api/ps": partial(ollama_models.running, gateway),
@@ -46,7 +54,8 @@ def create_app(gateway: Gateway, access: Access) -> ASGIApp:
     posts: dict[str, Endpoint] = {
         "/v1/chat/completions": partial(chat_completions, gateway),
         "/v1/completions": partial(completions, gateway),
-        "/v1/responses": partial(responses, gateway, ResponseStore()),
+        "/v1/responses": partial(responses.create, gateway, store),
+        "/v1/responses/input_tokens": partial(responses.input_tokens, gateway, store),
         "/v1/messages": partial(messages, gateway),
         "/v1/messages/count_tokens": partial(count_tokens, gateway),
         "/api/show": partial(ollama_models.show, gateway),
@@ -57,6 +66,7 @@ def create_app(gateway: Gateway, access: Access) -> ASGIApp:
         routes=[
             *(Route(path, endpoint, methods=["GET"]) for path, endpoint in gets.items()),
             *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()),
+            Route("/v1/responses/{id}", partial(responses.delete, store), methods=["DELETE"]),
         ],
         exception_handlers={
             HTTPException: _no_route,
@@ -65,7 +75,16 @@ def create_app(gateway: Gateway, access: Access) -> ASGIApp:
             Exception: _failed,
         },
     )
-    return guard(app, access)
+    return _with_one_version_prefix(guard(app, access))
+
+
+def _with_one_version_prefix(app: ASGIApp) -> ASGIApp:
+    """Clients differ in whether their base URL ends in /v1, so a path may have it 0 to 2 times."""
+
+    async def routed(scope: Scope, receive: Receive, send: Send) -> None:
+        await app({**scope, "path": _VERSIONED.sub("/v1", scope["path"])}, receive, send)
+
+    return routed
 
 
 async def _failed(request: Request, error: Exception) -> Response:

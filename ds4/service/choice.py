@@ -31,6 +31,7 @@ class Choice:
         self,
         index: int,
         prompt_tokens: int,
+        context: int,
         parser: ReplyParser,
         token_bytes: Callable[[int], bytes],
         emit: Callable[[Event], None],
@@ -40,6 +41,7 @@ class Choice:
         self.resume: Resume | None = None
         self.cancelled = False
         self._prompt_tokens = prompt_tokens
+        self._free_tokens = context - prompt_tokens
         self._token_bytes = token_bytes
         self._emit = emit
 
@@ -76,6 +78,7 @@ class Choice:
                 choice=self.index,
                 reason=reason,
                 stop_string=self.parser.stop_string,
+                context_full=not ended and outcome.generated >= self._free_tokens,
                 message=message,
                 usage=Usage(
                     prompt_tokens=self._prompt_tokens,

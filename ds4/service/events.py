@@ -75,6 +75,8 @@ class Finished:
     choice: int
     reason: FinishReason
     stop_string: str | None
+    context_full: bool = False
+    """The reason is "length", and no higher limit would have given more tokens."""
     message: Message
     """The choice's Output events, joined into one message."""
     usage: Usage

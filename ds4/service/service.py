@@ -77,7 +77,14 @@ class Service:
             else:
                 parser = self._chats.parser(prompt, generation.stop)
             turn.choices.append(
-                Choice(index, len(prompt.tokens), parser, self._chats.token_bytes, turn.emit)
+                Choice(
+                    index,
+                    len(prompt.tokens),
+                    self.info.context,
+                    parser,
+                    self._chats.token_bytes,
+                    turn.emit,
+                )
             )
         for choice in turn.choices:
             # The offset is large so that seed 1's second choice differs from seed 2's first.

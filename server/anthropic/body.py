@@ -1,20 +1,25 @@
 """A Messages request, and its translation."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, ClassVar, Literal, Self
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, ClassVar, Literal, Self, TypeVar
 
 from pydantic import Field, model_validator
 
-from ds4.chat.conversation import Chat, Message, Thinking, Tool, ToolCall, ToolChoice
+from ds4.chat.conversation import Chat, Message, Thinking, ToolChoice
 from ds4.chat.prompt.switches import read_thinking
+from ds4.server.anthropic.blocks import (
+    Blocks,
+    ThinkingBlock,
+    ToolChange,
+    ToolDefinition,
+    ToolResult,
+    ToolUse,
+)
+from ds4.server.common.content import Content, refuse_new_attachments, text_of, unreadable_in
 from ds4.server.common.sampling import SamplingFields
 from ds4.server.common.shapes import (
-    AS_TEXT_PART,
-    TEXT_ONLY,
-    Content,
-    Limit,
-    Many,
+    MaxTokens,
     Messages,
     Name,
     Shape,
@@ -22,83 +27,50 @@ from ds4.server.common.shapes import (
     Tools,
     is_unfinished,
     refuse,
-    text_of,
 )
 from ds4.server.common.tools import Format
-from ds4.server.http.wire import Json, dump
+from ds4.server.http.wire import Json
 
 # Claude Code varies this line from request to request, which would defeat the cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
-_BLOCK_FIELDS = {
-    "text": ("text",),
-    "thinking": ("thinking",),
-    "redacted_thinking": (),
-    "tool_use": ("id", "name", "input"),
-    "tool_result": ("tool_use_id",),
-}
 
-
-class Block(Shape):
-    type: str
-    text: str = ""
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: Json = Field(default_factory=dict)
-    tool_use_id: str = ""
-    content: Content = Field(default_factory=list)
-    is_error: bool = False
-
-    @model_validator(mode="after")
-    def _is_complete(self) -> Self:
-        if self.type not in _BLOCK_FIELDS:
-            raise refuse("type", f"cannot take {self.type!r} content: {TEXT_ONLY}")
-        self.require(*_BLOCK_FIELDS[self.type])
-        return self
+Block = TypeVar("Block")
 
 
 class Turn(Shape):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[Many[Block], AS_TEXT_PART]
+    content: Blocks
 
     @model_validator(mode="after")
     def _blocks_fit_role(self) -> Self:
         misplaced = "tool_result" if self.role == "assistant" else "tool_use"
-        if self._blocks(misplaced):
+        if any(block.type == misplaced for block in self.content):
             raise refuse("content", f"a {misplaced} block cannot have the role {self.role}")
         return self
 
+    @property
+    def from_user(self) -> bool:
+        return self.role == "user"
+
+    def attachments(self) -> Iterable[tuple[str, str]]:
+        return unreadable_in(self.content)
+
     def messages(self) -> Iterator[Message]:
-        texts = [block.text for block in self._blocks("text")]
         if self.role == "assistant":
-            reasoning = "".join(block.thinking for block in self._blocks("thinking"))
-            calls = (ToolCall(b.id, b.name, dump(b.input)) for b in self._blocks("tool_use"))
-            yield Message("assistant", "".join(texts), reasoning or None, tuple(calls))
+            reasoning = "".join(block.thinking for block in self._blocks(ThinkingBlock))
+            calls = tuple(block.call() for block in self._blocks(ToolUse))
+            yield Message("assistant", text_of(self.content, ""), reasoning or None, calls)
             return
-        results = self._blocks("tool_result")
-        for result in results:
-            text = ("Error: " if result.is_error else "") + text_of(result.content)
-            yield Message("tool", text, tool_call_id=result.tool_use_id)
-        if texts or not results:
-            yield Message(self.role, "\n".join(texts))
+        results, text = self._blocks(ToolResult), text_of(self.content)
+        yield from (result.message() for result in results)
+        if text or not results:
+            yield Message(self.role, text)
 
-    def _blocks(self, kind: str) -> list[Block]:
-        return [block for block in self.content if block.type == kind]
+    def added_tools(self) -> list[ToolDefinition]:
+        return [each.tool.definition for each in self._blocks(ToolChange) if each.tool.definition]
 
-
-class ToolDefinition(Shape):
-    type: str = "custom"
-    name: Name
-    description: str = ""
-    input_schema: Json = Field(default_factory=dict)
-    strict: bool = False
-
-    @model_validator(mode="after")
-    def _is_the_clients(self) -> Self:
-        if self.type != "custom":
-            raise refuse("type", f"the built-in tool {self.type!r} is not supported by this server")
-        self.require("input_schema")
-        return self
+    def _blocks(self, kind: type[Block]) -> list[Block]:
+        return [block for block in self.content if isinstance(block, kind)]
 
 
 class ToolChoiceField(Shape):
@@ -133,7 +105,7 @@ class MessagesBody(SamplingFields):
     model: str = ""
     messages: Annotated[Messages[Turn], Field(min_length=1)]
     system: Content = Field(default_factory=list)
-    max_tokens: Limit | None = None
+    max_tokens: MaxTokens = None
     stop_sequences: StopList = Field(default_factory=list)
     stream: bool = False
     tools: Tools[ToolDefinition] = Field(default_factory=list)
@@ -142,16 +114,23 @@ class MessagesBody(SamplingFields):
     output_format: Format = Format()
     chat_template_kwargs: Json = Field(default_factory=dict)
 
+    @model_validator(mode="after")
+    def _can_be_honoured(self) -> Self:
+        refuse_new_attachments("messages", self.messages)
+        return self
+
     def chat(self, thinking: Thinking) -> Chat:
-        blocks = (_BILLING_LINE.sub("", part.text) for part in self.system)
+        blocks = (_BILLING_LINE.sub("", part.as_text() or "") for part in self.system)
         system = "\n\n".join(filter(None, blocks))
         messages = (
             *([Message("system", system)] if system else []),
             *(message for turn in self.messages for message in turn.messages()),
         )
+        added = (tool for turn in self.messages for tool in turn.added_tools())
+        tools = {definition.name: definition.tool() for definition in (*self.tools, *added)}
         return Chat(
             messages,
-            tools=tuple(Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools),
+            tools=tuple(tools.values()),
             tool_choice=self.tool_choice.choice(),
             thinking=thinking,
             schema=(self.output_config.format or self.output_format).answer_schema(),

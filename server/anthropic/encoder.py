@@ -7,7 +7,7 @@ from ds4.server.common.arguments import parse_arguments
 from ds4.server.common.encoder import Encoder
 from ds4.server.http.errors import Problem
 from ds4.server.http.wire import NAMED_EVENTS, Frame, Json, new_id
-from ds4.service.events import Event, Finished, Output, Started
+from ds4.service.events import Event, Finished, Output, Progress, Started
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 # Reasoning comes back as plain text, so there is nothing to verify. Clients still drop
@@ -30,15 +30,19 @@ class MessageEncoder(Encoder):
         self._blocks: list[Json] = []
         self._open: Json | None = None
         self._pieces: list[str] = []
+        self._unsent_start: list[Frame] = []
 
     def add(self, event: Event) -> Iterator[Frame]:
+        if not isinstance(event, Started | Progress):
+            yield from self._unsent_start
+            self._unsent_start = []
         match event:
             case Output():
                 yield from self._output(event.delta)
             case Started():
                 usage = _usage(event.prompt_tokens, event.cached_tokens, 0)
                 message = {**self._message, "content": [], "usage": usage}
-                yield {"type": "message_start", "message": message}
+                self._unsent_start = [{"type": "message_start", "message": message}]
             case Finished():
                 yield from self._close()
                 yield self._finish(event)
@@ -99,8 +103,11 @@ class MessageEncoder(Encoder):
 
     def _finish(self, event: Finished) -> Json:
         by_string = event.reason == "stop" and event.stop_string is not None
+        reason = (
+            "model_context_window_exceeded" if event.context_full else _STOP_REASONS[event.reason]
+        )
         stop = {
-            "stop_reason": "stop_sequence" if by_string else _STOP_REASONS[event.reason],
+            "stop_reason": "stop_sequence" if by_string else reason,
             "stop_sequence": event.stop_string if by_string else None,
         }
         counts = event.usage

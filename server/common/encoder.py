@@ -13,13 +13,12 @@ class Encoder(ABC):
 
     framing: Framing
 
-    def begin(self) -> Iterable[Frame]:
-        """Sent with the headers."""
-        return ()
-
     @abstractmethod
     def add(self, event: Event) -> Iterable[Frame]:
-        """Take the next event, which is never Failed."""
+        """Takes the next event, which is never Failed, and gives the frames to send for it.
+
+        Started and Progress give none, because clients time the first token by the first frame.
+        """
 
     def end(self) -> Iterable[Frame]:
         """Sent once every choice has finished."""

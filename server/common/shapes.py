@@ -1,15 +1,19 @@
 """What the request shapes of all the APIs are built from."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
     GetPydanticSchema,
+    PlainValidator,
     ValidationError,
+    create_model,
     model_validator,
 )
 from pydantic_core import PydanticCustomError, core_schema
@@ -18,8 +22,6 @@ from ds4.chat.conversation import Message
 from ds4.server.http.body import field_name, invalid
 from ds4.server.http.limits import MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
 from ds4.server.http.wire import Json
-
-TEXT_ONLY = "this server reads and writes text only"
 
 
 class Shape(BaseModel):
@@ -40,6 +42,8 @@ class Shape(BaseModel):
             if first["type"] == "refused":
                 path.append(first["ctx"]["field"])
             problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
+            if first["type"] == "literal_error":
+                problem += f", not {reprlib.repr(first['input'])}"
             raise invalid(field_name(path), problem[0].lower() + problem[1:]) from None
 
     def require(self, *fields: str) -> None:
@@ -63,6 +67,20 @@ class Shape(BaseModel):
 def refuse(field: str, problem: str) -> PydanticCustomError:
     """For a Shape's validator to raise about one of its own fields."""
     return PydanticCustomError("refused", "{problem}", {"field": field, "problem": problem})
+
+
+def by_type(shapes: Mapping[str, type[Shape]], default: str | None = None) -> PlainValidator:
+    """Validates an object with the shape that its `type` names.
+
+    A discriminated union would add a step to the path of each error that the body does not have.
+    """
+    names: Any = Literal[tuple(shapes)]
+    typed = create_model("Typed", __base__=Shape, type=(names, default or ...))
+
+    def validate(value: object) -> Shape:
+        return shapes[dict(typed.model_validate(value))["type"]].model_validate(value)
+
+    return PlainValidator(validate)
 
 
 def _whole(value: object) -> object:
@@ -93,6 +111,10 @@ def expecting(what: str) -> GetPydanticSchema:
 
 Integer = Annotated[int, BeforeValidator(_whole)]
 Limit = Annotated[Integer, Field(ge=1)]
+MaxTokens = Annotated[
+    Integer | None, Field(ge=-1), AfterValidator(lambda limit: None if limit == -1 else limit)
+]
+"""0 only fills the cache. Clients of llama.cpp write "no limit" as -1."""
 Name = Annotated[str, Field(min_length=1)]
 Element = TypeVar("Element")
 # Only the first fault is reported, and a long list could hold a million.
@@ -102,31 +124,7 @@ Tools = Annotated[Many[Element], Field(max_length=MAX_TOOLS)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 StopList = Annotated[Many[Stop], Field(max_length=MAX_STOPS)]
 Stops = Annotated[StopList, string_or_list(str)]
-AS_TEXT_PART = string_or_list(lambda text: {"type": "text", "text": text})
 AS_TYPE = BeforeValidator(lambda value: {"type": value} if isinstance(value, str) else value)
-
-
-class TextPart(Shape):
-    text_types: ClassVar[tuple[str, ...]] = ("text", "input_text", "output_text", "refusal")
-
-    type: str = "text"
-    text: str = ""
-    refusal: str = ""
-
-    @model_validator(mode="after")
-    def _is_text(self) -> Self:
-        if self.type not in self.text_types:
-            raise refuse("type", f"cannot take {self.type!r} content: {TEXT_ONLY}")
-        if self.type != "refusal":
-            self.require("text")
-        return self
-
-
-Content = Annotated[Many[TextPart], AS_TEXT_PART]
-
-
-def text_of(parts: Iterable[TextPart]) -> str:
-    return "\n".join(part.text or part.refusal for part in parts)
 
 
 def is_unfinished(messages: Sequence[Message]) -> bool:

@@ -57,7 +57,6 @@ class Streamed:
 
     async def begin(self) -> None:
         await self._connection.start(self._encoder.framing.media_type)
-        await self._write(self._encoder.begin())
 
     async def advance(self, frames: list[Frame]) -> None:
         if frames:

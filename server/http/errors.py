@@ -31,6 +31,10 @@ class TooLargeError(Ds4Error):
     """The request's body is past a limit."""
 
 
+class NotFoundError(Ds4Error):
+    """The path names something that is not stored."""
+
+
 class BusyError(Ds4Error):
     """The queue is full."""
 
@@ -49,6 +53,8 @@ class Problem:
                 return cls(400, str(error), error.field, "context_length_exceeded")
             case RequestError():
                 return cls(400, str(error), error.field)
+            case NotFoundError():
+                return cls(404, str(error))
             case TooLargeError():
                 return cls(413, str(error), code="request_too_large")
             case BusyError():

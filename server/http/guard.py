@@ -19,7 +19,7 @@ def guard(app: ASGIApp, access: Access) -> ASGIApp:
     shared = CORSMiddleware(
         _checked(app, partial(_check_key, access)),
         allow_origin_regex=".*",
-        allow_methods=("GET", "HEAD", "POST"),
+        allow_methods=("GET", "HEAD", "POST", "DELETE"),
         allow_headers=("*",),
         allow_private_network=True,
         expose_headers=("Retry-After",),

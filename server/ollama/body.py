@@ -1,15 +1,14 @@
 """Ollama's chat and generate requests, and their translation."""
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field
-from pydantic_core import PydanticCustomError
+from pydantic import BeforeValidator, Field, model_validator
 
 from ds4.chat.conversation import Chat, Message, Thinking
+from ds4.server.common.content import placeholder, refuse_new_attachments
 from ds4.server.common.sampling import Alternatives, SamplingFields
 from ds4.server.common.shapes import (
-    TEXT_ONLY,
     Integer,
     Many,
     Messages,
@@ -26,15 +25,10 @@ from ds4.server.ollama.call_ids import CallIds
 from ds4.service.requests import ChatRequest, CompletionRequest, Generation
 
 
-def _no_images(images: object) -> None:
-    if images:
-        raise PydanticCustomError("images", f"cannot take images: {TEXT_ONLY}")
-
-
-NoImages = Annotated[None, BeforeValidator(_no_images)]
-
-
 class Options(SamplingFields):
+    # Ollama ignores the samplers that it lacks, and its clients send values for them unasked.
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {}
+
     num_predict: Annotated[Integer, Field(ge=-2)] = -1
     """Below 1, it sets no limit."""
     stop: Stops = Field(default_factory=list)
@@ -60,19 +54,29 @@ class OllamaBody(Shape):
         return options.build_generation(limit, options.stop, logprobs)
 
 
+_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
 class ChatMessage(Shape):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Annotated[Literal["system", "developer", "user", "assistant", "tool"], _ANY_CASE]
     content: str = ""
     thinking: str | None = None
-    images: NoImages = None
+    images: Many[str] = Field(default_factory=list)
     tool_calls: Many[Call] = Field(default_factory=list)
     tool_call_id: str | None = None
     tool_name: str | None = None
 
+    @property
+    def from_user(self) -> bool:
+        return self.role == "user"
+
+    def attachments(self) -> Iterable[tuple[str, str]]:
+        return [("images", "image")] if self.images else []
+
     def message(self) -> Message:
         return Message(
             "system" if self.role == "developer" else self.role,
-            self.content,
+            f"{placeholder('image')}\n" * len(self.images) + self.content,
             self.thinking or None,
             tuple(call.call() for call in self.tool_calls),
             self.tool_call_id,
@@ -83,6 +87,11 @@ class ChatMessage(Shape):
 class ChatBody(OllamaBody):
     messages: Messages[ChatMessage] = Field(default_factory=list)
     tools: Tools[FunctionTool] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _can_be_honoured(self) -> Self:
+        refuse_new_attachments("messages", self.messages)
+        return self
 
     def request(self, thinking: Thinking, ids: CallIds) -> ChatRequest:
         messages = tuple(ids.restore(message.message() for message in self.messages))
@@ -99,6 +108,7 @@ class ChatBody(OllamaBody):
 class GenerateBody(OllamaBody):
     unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
         "context": ([],),
+        "images": ([],),
         "suffix": ("",),
         "template": ("",),
     }
@@ -106,7 +116,6 @@ class GenerateBody(OllamaBody):
     prompt: str = ""
     system: str = ""
     raw: bool = False
-    images: NoImages = None
 
     def request(self, thinking: Thinking) -> ChatRequest | CompletionRequest:
         if self.raw:

@@ -1,15 +1,15 @@
 """A chat completion request, and its translation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from ds4.chat.conversation import Chat, Message, Thinking, ToolChoice
+from ds4.server.common.content import Content, refuse_new_attachments, text_of, unreadable_in
 from ds4.server.common.sampling import Alternatives
 from ds4.server.common.shapes import (
     AS_TYPE,
-    Content,
     Many,
     Messages,
     Name,
@@ -17,7 +17,6 @@ from ds4.server.common.shapes import (
     Tools,
     is_unfinished,
     refuse,
-    text_of,
 )
 from ds4.server.common.tools import Call, Format, FunctionTool
 from ds4.server.http.wire import Json
@@ -42,6 +41,13 @@ class ChatMessage(Shape):
         if self.role not in ("assistant", "tool"):
             self.require("content")
         return self
+
+    @property
+    def from_user(self) -> bool:
+        return self.role == "user"
+
+    def attachments(self) -> Iterable[tuple[str, str]]:
+        return unreadable_in(self.content)
 
     def message(self) -> Message:
         return Message(
@@ -128,7 +134,8 @@ class ChatBody(ChoicesBody):
     continue_final_message: bool = True
 
     @model_validator(mode="after")
-    def _alternatives_need_logprobs(self) -> Self:
+    def _can_be_honoured(self) -> Self:
+        refuse_new_attachments("messages", self.messages)
         if self.top_logprobs and not self.logprobs:
             raise refuse("top_logprobs", "needs logprobs to be true")
         return self
@@ -146,4 +153,6 @@ class ChatBody(ChoicesBody):
             continue_last=self.continue_final_message and is_unfinished(messages),
         )
         logprobs = self.top_logprobs if self.logprobs else None
-        return ChatRequest(chat, self.build_generation(self.limit, self.stop, logprobs, self.n))
+        return ChatRequest(
+            chat, self.build_generation(self.max_tokens, self.stop, logprobs, self.n)
+        )

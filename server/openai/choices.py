@@ -5,17 +5,17 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, ClassVar
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from ds4.chat.output.deltas import Delta
 from ds4.server.common.encoder import Encoder
 from ds4.server.common.figures import timings
 from ds4.server.common.sampling import SamplingFields
-from ds4.server.common.shapes import Limit, Shape, Stops
+from ds4.server.common.shapes import Limit, MaxTokens, Shape, Stops
 from ds4.server.http.errors import Problem
 from ds4.server.http.limits import MAX_CHOICES
 from ds4.server.http.wire import DATA_EVENTS, Frame, Json, new_id
-from ds4.service.events import Event, Finished, Output, Scored, Started
+from ds4.service.events import Event, Finished, Output, Progress, Scored, Started
 
 
 class StreamOptions(Shape):
@@ -37,16 +37,14 @@ class ChoicesBody(SamplingFields):
     }
 
     model: str = ""
-    max_tokens: Limit | None = None
-    max_completion_tokens: Limit | None = None
+    max_tokens: MaxTokens = Field(
+        default=None,
+        validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict"),
+    )
     n: Annotated[Limit, Field(le=MAX_CHOICES)] = 1
     stop: Stops = Field(default_factory=list)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-
-    @property
-    def limit(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
 
 
 class ChoicesEncoder(Encoder):
@@ -64,6 +62,7 @@ class ChoicesEncoder(Encoder):
         }
         self._n = body.n
         self._include_usage = body.stream_options.include_usage
+        self._opened: set[int] = set()
         self._unsent_scores: dict[int, list[Scored]] = {}
         self._logprobs: dict[int, Json] = {}
         self._finished: dict[int, Finished] = {}
@@ -86,13 +85,15 @@ class ChoicesEncoder(Encoder):
 
     def add(self, event: Event) -> Iterator[Frame]:
         choice = event.choice
+        if choice not in self._opened and not isinstance(event, Started | Progress):
+            self._opened.add(choice)
+            if opening := self.opening(choice):
+                yield self._chunk(choice, opening)
         match event:
             case Output():
                 yield self._chunk(choice, self.piece(event.delta))
             case Scored():
                 self._unsent_scores.setdefault(choice, []).append(event)
-            case Started() if opening := self.opening(choice):
-                yield self._chunk(choice, opening)
             case Finished():
                 self._finished[choice] = event
                 chunk = self._chunk(choice, self.piece(None), event.reason)

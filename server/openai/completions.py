@@ -31,7 +31,7 @@ async def completions(gateway: Gateway, request: Request) -> Response:
     echoes = [""] * len(prompts)
     if body.echo:
         echoes = [await asyncio.to_thread(_spell, gateway.service, prompt) for prompt in prompts]
-    generation = body.build_generation(body.limit, body.stop, body.logprobs, body.n)
+    generation = body.build_generation(body.max_tokens, body.stop, body.logprobs, body.n)
     encoder = CompletionEncoder(gateway.service.info.name, body, echoes)
     requests = [CompletionRequest(prompt, generation) for prompt in prompts]
     return gateway.respond(encoder, *requests, stream=body.stream)

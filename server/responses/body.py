@@ -6,23 +6,22 @@ from typing import Annotated, ClassVar, Self
 from pydantic import Field, model_validator
 
 from ds4.chat.conversation import Chat, Message, Thinking
+from ds4.server.common.content import refuse_new_attachments
 from ds4.server.common.sampling import Alternatives, SamplingFields
 from ds4.server.common.shapes import (
     AS_TYPE,
-    Limit,
     Many,
+    MaxTokens,
     Messages,
     Shape,
-    Tools,
     refuse,
     string_or_list,
 )
 from ds4.server.common.tools import Format
 from ds4.server.http.body import invalid
-from ds4.server.http.limits import MAX_TOOLS
 from ds4.server.http.wire import Json
-from ds4.server.responses.items import Item, messages_of
-from ds4.server.responses.tools import Definition, ToolChoiceField, flatten
+from ds4.server.responses.items import AnyItem, Item, messages_of
+from ds4.server.responses.tools import Definitions, Offered, ToolChoiceField, offered_tools
 from ds4.service.requests import ChatRequest
 
 _AS_USER_MESSAGE = string_or_list(lambda text: {"role": "user", "content": text})
@@ -51,13 +50,13 @@ class ResponsesBody(SamplingFields):
     }
 
     model: str = ""
-    input: Annotated[Messages[Item], _AS_USER_MESSAGE] = Field(default_factory=list)
+    input: Annotated[Messages[AnyItem], _AS_USER_MESSAGE] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
     stream: bool = False
-    max_output_tokens: Limit | None = None
-    tools: Tools[Definition] = Field(default_factory=list)
+    max_output_tokens: MaxTokens = None
+    tools: Definitions = Field(default_factory=list)
     tool_choice: Annotated[ToolChoiceField, AS_TYPE] = ToolChoiceField(type="auto")
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
@@ -67,6 +66,16 @@ class ResponsesBody(SamplingFields):
     metadata: dict[str, str] = Field(default_factory=dict)
     chat_template_kwargs: Json = Field(default_factory=dict)
 
+    @model_validator(mode="after")
+    def _can_be_honoured(self) -> Self:
+        refuse_new_attachments("input", self.input)
+        return self
+
+    def offered(self, items: Sequence[Item]) -> dict[str, Offered]:
+        """The request's tools, and those that the conversation's items add."""
+        added = (definition for item in items for definition in item.added_tools())
+        return offered_tools([*self.tools, *added])
+
     def request(self, items: Sequence[Item], thinking: Thinking) -> ChatRequest:
         """`items` is the whole conversation, with what the store added to the input."""
         messages = messages_of(items)
@@ -74,9 +83,7 @@ class ResponsesBody(SamplingFields):
             messages.insert(0, Message("system", self.instructions))
         if not messages:
             raise invalid("input", "must hold at least one message")
-        tools = [offered.tool for offered in flatten(self.tools)]
-        if len(tools) > MAX_TOOLS:
-            raise invalid("tools", f"must hold at most {MAX_TOOLS}, those in namespaces included")
+        tools = (offered.tool for offered in self.offered(items).values())
         chat = Chat(
             tuple(messages),
             tools=tuple(tool for tool in tools if self.tool_choice.allows(tool.name)),

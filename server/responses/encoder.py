@@ -1,18 +1,28 @@
 """The event stream as a response of output items."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import count
 
-from ds4.chat.output.deltas import CallStart, Delta, Reasoning, Text
+from ds4.chat.output.deltas import CallArguments, CallStart, Delta, Reasoning, Text
+from ds4.server.common.arguments import is_whole, parse_arguments
 from ds4.server.common.encoder import Encoder
 from ds4.server.common.figures import token_logprobs
 from ds4.server.http.errors import Problem
 from ds4.server.http.wire import NAMED_EVENTS, Frame, Json, new_id
 from ds4.server.responses.body import ResponsesBody
-from ds4.server.responses.output import Answer, CustomCall, FunctionCall, OutputItem, Step, Thought
-from ds4.server.responses.tools import flatten
-from ds4.service.events import Event, Finished, Output, Scored
+from ds4.server.responses.builtin import BUILTINS
+from ds4.server.responses.output import (
+    Answer,
+    BuiltinCall,
+    CustomCall,
+    FunctionCall,
+    OutputItem,
+    Step,
+    Thought,
+)
+from ds4.server.responses.tools import Offered
+from ds4.service.events import Event, Finished, Output, Progress, Scored, Started
 
 _ECHOED = {
     "instructions",
@@ -26,11 +36,24 @@ _ECHOED = {
 }
 
 
+def _without_markers(scores: list[Scored], text: str) -> list[Scored]:
+    """The scores from the token in which the answer's first `text` begins."""
+    for first in reversed(range(len(scores))):
+        if text.encode() in b"".join(scored.token.data for scored in scores[first:]):
+            return scores[first:]
+    return scores
+
+
 class ResponseEncoder(Encoder):
     framing = NAMED_EVENTS
 
     def __init__(
-        self, model: str, body: ResponsesBody, raw: Json, remember: Callable[[Json], None]
+        self,
+        model: str,
+        body: ResponsesBody,
+        raw: Json,
+        offered: Mapping[str, Offered],
+        remember: Callable[[Json], None],
     ) -> None:
         """`remember` gets the finished response before the client does."""
         self._response: Json = {
@@ -48,56 +71,94 @@ class ResponseEncoder(Encoder):
             "tools": raw.get("tools") or [],
         }
         self._remember = remember
-        self._offered = {offered.tool.name: offered for offered in flatten(body.tools)}
+        self._offered = offered
         self._as_summary = body.reasoning.summary != "none"
         self._sequence = count()
+        self._announced = False
         self._output: list[Json] = []
         self._open: OutputItem | None = None
-        self._logprobs: list[Json] = []
-
-    def begin(self) -> Iterable[Frame]:
-        return [self._snapshot("created"), self._snapshot("in_progress")]
+        self._held: tuple[CallStart, list[str]] | None = None
+        """A call of a built-in tool, and its arguments so far."""
+        self._scores: list[Scored] = []
 
     def add(self, event: Event) -> Iterator[Frame]:
+        if not isinstance(event, Started | Progress):
+            yield from self._announce()
         match event:
             case Output():
                 yield from self._grow(event.delta)
             case Scored():
-                self._logprobs.append(token_logprobs(event))
+                self._scores.append(event)
             case Finished():
                 yield from self._finish(event)
 
     def keep_alive(self) -> Iterable[Frame]:
         # Codex does not count SSE comments as signs of life.
-        return [self._snapshot("in_progress")]
+        return self._announce() or [self._snapshot("in_progress")]
 
     def fail(self, problem: Problem) -> Iterable[Frame]:
         code = problem.code or ("invalid_prompt" if problem.status < 500 else "server_error")
+        opening = self._announce()
         self._response.update(status="failed", error={"code": code, "message": problem.message})
-        return [self._snapshot("failed")]
+        return [*opening, self._snapshot("failed")]
 
     def whole(self) -> Json:
         return {**self._response, "output": list(self._output)}
 
+    def _announce(self) -> list[Frame]:
+        """The two events that open a stream, the first time that it is called."""
+        announced, self._announced = self._announced, True
+        return [] if announced else [self._snapshot("created"), self._snapshot("in_progress")]
+
     def _grow(self, delta: Delta) -> Iterator[Frame]:
+        if self._held and isinstance(delta, CallArguments):
+            self._held[1].append(delta.text)
+            return
+        yield from self._release_held()
         if isinstance(delta, CallStart):
-            yield from self._start(self._call(delta))
+            yield from self._start_call(delta)
             return
         if isinstance(delta, Text) and not isinstance(self._open, Answer):
+            self._scores = _without_markers(self._scores, delta.text)
             yield from self._start(Answer())
         elif isinstance(delta, Reasoning) and not isinstance(self._open, Thought):
             yield from self._start(Thought(as_summary=self._as_summary))
-        assert self._open is not None
-        logprobs, self._logprobs = self._logprobs, []
-        self._open.pieces.append(delta.text)
-        yield from self._steps(self._open, self._open.growth(delta.text, logprobs))
+        yield from self._extend(delta.text)
 
-    def _call(self, start: CallStart) -> OutputItem:
+    def _extend(self, text: str) -> Iterator[Frame]:
+        assert self._open is not None
+        scores, self._scores = self._scores, []
+        self._open.pieces.append(text)
+        yield from self._steps(self._open, self._open.growth(text, [*map(token_logprobs, scores)]))
+
+    def _start_call(self, start: CallStart) -> Iterator[Frame]:
         offered = self._offered.get(start.name)
         callee = {"call_id": start.id, "name": offered.name if offered else start.name}
         if offered and offered.namespace:
             callee["namespace"] = offered.namespace
-        return CustomCall(callee) if offered and offered.custom else FunctionCall(callee)
+        if offered is None or offered.type == "function":
+            yield from self._start(FunctionCall(callee))
+        elif offered.type == "custom":
+            yield from self._start(CustomCall(callee))
+        else:
+            yield from self._close("completed")
+            self._held = (start, [])
+
+    def _release_held(self) -> Iterator[Frame]:
+        if self._held is None:
+            return
+        (start, pieces), self._held = self._held, None
+        text = "".join(pieces)
+        if not is_whole(text):  # The limit cut it, and half a command would look ready to run.
+            return
+        kind, arguments = self._offered[start.name].type, parse_arguments(text)
+        search = {"type": "tool_search_call", "execution": "client", "arguments": arguments}
+        if fields := BUILTINS[kind].call_fields(arguments) if kind in BUILTINS else search:
+            yield from self._start(BuiltinCall({"call_id": start.id, **fields}))
+        else:  # Only a function's item can carry arguments that do not fit.
+            yield from self._start(FunctionCall({"call_id": start.id, "name": start.name}))
+        yield from self._extend(text)
+        yield from self._close("completed")
 
     def _start(self, item: OutputItem) -> Iterator[Frame]:
         yield from self._close("completed")
@@ -118,6 +179,7 @@ class ResponseEncoder(Encoder):
     def _finish(self, event: Finished) -> Iterator[Frame]:
         cut = event.reason == "length"
         status = "incomplete" if cut else "completed"
+        yield from self._release_held()
         yield from self._close(status)
         usage = event.usage
         self._response.update(

@@ -1,91 +1,236 @@
 """The items of a Responses conversation, and the messages they add up to."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import AliasChoices, Field, TypeAdapter, model_validator
 
 from ds4.chat.conversation import Message, ToolCall
-from ds4.server.common.shapes import AS_TEXT_PART, Content, Many, Shape, TextPart, refuse, text_of
-from ds4.server.http.wire import dump
-from ds4.server.responses.tools import flat_name
+from ds4.server.common.content import Content, text_of, unreadable_in
+from ds4.server.common.shapes import Integer, Many, Shape, by_type
+from ds4.server.http.wire import Json, dump, new_id
+from ds4.server.responses.builtin import LocalShellAction, PatchOperation, ShellAction
+from ds4.server.responses.tools import Definition, Definitions, flat_name, offered_tools
 
-_ITEM_FIELDS = {
-    "message": ("role", "content"),
-    "reasoning": (),
-    "function_call": ("call_id", "name", "arguments"),
-    "custom_tool_call": ("call_id", "name", "input"),
-    "function_call_output": ("call_id", "output"),
-    "custom_tool_call_output": ("call_id", "output"),
-    "item_reference": ("id",),
-}
-# A history that began with another provider holds these items from its hosted tools.
-_HOSTED_ITEMS = (
+# A history that began with OpenAI's own models holds these, from tools that ds4 does not offer.
+_SKIPPED = (
+    "clock_call",
+    "clock_call_output",
     "code_interpreter_call",
+    "computer_call",
+    "computer_call_output",
+    "current_time_reminder",
     "file_search_call",
     "image_generation_call",
+    "mcp_approval_request",
+    "mcp_approval_response",
     "mcp_call",
     "mcp_list_tools",
-    "tool_search_call",
-    "tool_search_output",
+    "program",
+    "program_output",
+    "reasoning_deadline",
     "web_search_call",
 )
 
 
-class ItemPart(TextPart):
-    text_types = (*TextPart.text_types, "reasoning_text", "summary_text")
-
-
 class Item(Shape):
-    type: str = "message"
-    id: str = ""
-    role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: Annotated[Many[ItemPart], AS_TEXT_PART] = Field(default_factory=list)
-    summary: Many[ItemPart] = Field(default_factory=list)
-    call_id: str = ""
-    name: str = ""
-    namespace: str | None = None
-    arguments: str = ""
-    input: str = ""
-    output: Content = Field(default_factory=list)
+    """An item that the model is not shown. Subclasses have a message."""
+
+    id: str
+    listing: str
+    """The item's JSON as `input_items` returns it. Its length is the item's size in the store."""
 
     @model_validator(mode="before")
     @classmethod
-    def _skip_hosted(cls, data: Any) -> Any:
-        hosted = isinstance(data, dict) and data.get("type") in _HOSTED_ITEMS
-        return {"type": data["type"]} if hosted else data
-
-    @model_validator(mode="after")
-    def _is_complete(self) -> Self:
-        if self.type not in (*_ITEM_FIELDS, *_HOSTED_ITEMS):
-            raise refuse("type", f"{self.type!r} items are not supported by this server")
-        self.require(*_ITEM_FIELDS.get(self.type, ()))
-        return self
+    def _add_listing(cls, given: Json) -> Json:
+        item: Json = {"id": new_id("item_"), "type": "message", "status": "completed"}
+        item |= {key: value for key, value in given.items() if value is not None}
+        if item["type"] == "message" and isinstance(text := item.get("content"), str):
+            said = {"type": "output_text", "text": text, "annotations": []}
+            asked = {"type": "input_text", "text": text}
+            item["content"] = [said if item.get("role") == "assistant" else asked]
+        return given | {"id": item["id"], "listing": dump(item)}
 
     @property
-    def characters(self) -> int:
-        parts = (*self.content, *self.summary, *self.output)
-        return sum(len(part.text) for part in parts) + len(self.arguments) + len(self.input)
+    def from_user(self) -> bool:
+        return False
+
+    def attachments(self) -> Iterable[tuple[str, str]]:
+        return ()
 
     def message(self) -> Message | None:
-        match self.type:
-            case "message":
-                role = "system" if self.role == "developer" else self.role
-                return Message(role, text_of(self.content))
-            case "reasoning" if reasoning := text_of(self.content or self.summary):
-                return Message("assistant", reasoning=reasoning)
-            case "function_call":
-                return self._call(self.arguments)
-            case "custom_tool_call":
-                return self._call(dump({"input": self.input}))
-            case "function_call_output" | "custom_tool_call_output":
-                return Message("tool", text_of(self.output), tool_call_id=self.call_id)
         return None
 
-    def _call(self, arguments: str) -> Message:
-        call = ToolCall(self.call_id, flat_name(self.namespace, self.name), arguments)
-        return Message("assistant", tool_calls=(call,))
+    def added_tools(self) -> Sequence[Definition]:
+        return ()
+
+
+class ItemReference(Item):
+    """Stands for the stored item with this id."""
+
+
+class MessageItem(Item):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content
+
+    @property
+    def from_user(self) -> bool:
+        return self.role == "user"
+
+    def attachments(self) -> Iterable[tuple[str, str]]:
+        return unreadable_in(self.content)
+
+    def message(self) -> Message:
+        return Message("system" if self.role == "developer" else self.role, text_of(self.content))
+
+
+class ReasoningItem(Item):
+    content: Content = Field(default_factory=list)
+    summary: Content = Field(default_factory=list)
+
+    def message(self) -> Message | None:
+        reasoning = text_of(self.content or self.summary)
+        return Message("assistant", reasoning=reasoning) if reasoning else None
+
+
+def _call(call_id: str, name: str, arguments: str) -> Message:
+    return Message("assistant", tool_calls=(ToolCall(call_id, name, arguments),))
+
+
+class FunctionCallItem(Item):
+    call_id: str
+    name: str
+    namespace: str | None = None
+    arguments: str
+
+    def message(self) -> Message:
+        return _call(self.call_id, flat_name(self.namespace, self.name), self.arguments)
+
+
+class CustomCallItem(Item):
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
+
+    def message(self) -> Message:
+        name = flat_name(self.namespace, self.name)
+        return _call(self.call_id, name, dump({"input": self.input}))
+
+
+class BuiltinCallItem(Item):
+    type: str
+    call_id: str
+    action: Shape
+
+    def message(self) -> Message:
+        arguments = dump(self.action.model_dump(exclude_defaults=True))
+        return _call(self.call_id, self.type.removesuffix("_call"), arguments)
+
+
+class ShellCallItem(BuiltinCallItem):
+    action: ShellAction
+
+
+class LocalShellCallItem(BuiltinCallItem):
+    action: LocalShellAction
+
+
+class PatchCallItem(BuiltinCallItem):
+    action: PatchOperation = Field(alias="operation")
+
+
+class SearchCallItem(Item):
+    call_id: str = ""
+    """Empty if the search ran on OpenAI's servers."""
+    arguments: Any = Field(default_factory=dict)
+
+    def message(self) -> Message | None:
+        return _call(self.call_id, "tool_search", dump(self.arguments)) if self.call_id else None
+
+
+class ResultItem(Item):
+    call_id: str
+    output: Content
+
+    def message(self) -> Message:
+        return Message("tool", text_of(self.output), tool_call_id=self.call_id)
+
+
+class LocalShellResultItem(ResultItem):
+    call_id: str = Field(validation_alias=AliasChoices("call_id", "id"))
+
+
+class PatchResultItem(Item):
+    call_id: str
+    status: str
+    output: str = ""
+
+    def message(self) -> Message:
+        text = f"{self.status}: {self.output}" if self.output else self.status
+        return Message("tool", text, tool_call_id=self.call_id)
+
+
+class Outcome(Shape):
+    type: Literal["exit", "timeout"]
+    exit_code: Integer = 0
+
+
+class CommandOutput(Shape):
+    stdout: str = ""
+    stderr: str = ""
+    outcome: Outcome
+
+    def as_text(self) -> str:
+        exited = self.outcome.type == "exit"
+        ending = f"Exit code: {self.outcome.exit_code}" if exited else "Timed out"
+        return "\n".join(filter(None, (self.stdout, self.stderr, ending)))
+
+
+class ShellResultItem(Item):
+    call_id: str
+    output: Many[CommandOutput]
+
+    def message(self) -> Message:
+        text = "\n\n".join(command.as_text() for command in self.output)
+        return Message("tool", text, tool_call_id=self.call_id)
+
+
+class AddedToolsItem(Item):
+    call_id: str = ""
+    """Set if the tools are the result of a search that the client ran."""
+    tools: Definitions
+
+    def added_tools(self) -> Sequence[Definition]:
+        return self.tools
+
+    def message(self) -> Message | None:
+        text = f"Tools found: {', '.join(offered_tools(self.tools)) or 'none'}"
+        return Message("tool", text, tool_call_id=self.call_id) if self.call_id else None
+
+
+_ITEMS: dict[str, type[Item]] = {
+    "message": MessageItem,
+    "reasoning": ReasoningItem,
+    "function_call": FunctionCallItem,
+    "function_call_output": ResultItem,
+    "custom_tool_call": CustomCallItem,
+    "custom_tool_call_output": ResultItem,
+    "shell_call": ShellCallItem,
+    "shell_call_output": ShellResultItem,
+    "local_shell_call": LocalShellCallItem,
+    "local_shell_call_output": LocalShellResultItem,
+    "apply_patch_call": PatchCallItem,
+    "apply_patch_call_output": PatchResultItem,
+    "tool_search_call": SearchCallItem,
+    "tool_search_output": AddedToolsItem,
+    "additional_tools": AddedToolsItem,
+    "item_reference": ItemReference,
+    **dict.fromkeys(_SKIPPED, Item),
+}
+AnyItem = Annotated[Item, by_type(_ITEMS, "message")]
+read_item = TypeAdapter[Item](AnyItem).validate_python
 
 
 def messages_of(items: Iterable[Item]) -> list[Message]:

@@ -101,6 +101,23 @@ class FunctionCall(OutputItem):
         yield "function_call_arguments.done", {"name": self._callee["name"], "arguments": self.text}
 
 
+class BuiltinCall(OutputItem):
+    """A call whose item holds the arguments as an object. It is whole before it is sent."""
+
+    def __init__(self, fields: Json) -> None:
+        super().__init__("call_")
+        self._fields = fields
+
+    def fields(self, *, done: bool) -> Json:
+        return self._fields
+
+    def growth(self, text: str, logprobs: list[Json]) -> Iterator[Step]:
+        yield from ()
+
+    def closing(self) -> Iterator[Step]:
+        yield from ()
+
+
 class CustomCall(OutputItem):
     """The model writes {"input": ...}, and the client gets the string inside once it is whole."""
 

@@ -154,9 +154,26 @@ def test_turns_keep_their_order():
     )
 
 
+@both_ways
+def test_the_end_of_the_context_has_a_stop_reason_of_its_own(talker, stream):
+    used = talker.anthropic.messages.count_tokens(model="any", messages=HELLO).input_tokens
+    messages = [{"role": "user", "content": "Hello" + "x" * (1024 - used - 2)}]
+    cut = create(talker, stream, messages=messages)
+    assert (cut.stop_reason, cut.usage.output_tokens) == ("model_context_window_exceeded", 2)
+    assert create(talker, stream, messages=messages, max_tokens=1).stop_reason == "max_tokens"
+
+
+def test_the_sdk_reads_the_model_list(talker):
+    (model,) = talker.anthropic.models.list()
+    assert model == talker.anthropic.models.retrieve(model.id)
+    assert (model.display_name, model.max_input_tokens) == (talker.service.info.name, 1023)
+    assert model.capabilities.thinking.supported
+    assert not model.capabilities.image_input.supported
+
+
 def test_the_sdk_reads_an_error(talker):
     with pytest.raises(anthropic.BadRequestError, match="max_tokens") as caught:
-        create(talker, True, max_tokens=0)
+        create(talker, True, max_tokens=-2)
     assert caught.value.body["error"]["type"] == "invalid_request_error"
 
 

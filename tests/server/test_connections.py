@@ -9,7 +9,7 @@ import pytest
 
 from ds4.server.http.delivery import Connection
 from ds4.server.http.event_queue import EventQueue
-from ds4.service.events import Output, Progress
+from ds4.service.events import Output, Progress, Started
 from ds4.service.turn import Turn
 from ds4.settings import Speculation
 from tests.server.deployment import (
@@ -98,6 +98,28 @@ def test_a_waiting_stream_gets_headers_and_keep_alives(endless, path, sign, endi
             next(line for line in lines if sign in line)
         released.set()
         assert any(ending in line for line in list(lines))
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_no_frame_comes_before_the_first_token(talker, monkeypatch, path):
+    """Benchmarks take the first frame for the end of prefill."""
+    written, write = [], Connection.write
+
+    async def recorded(self, data, **options):
+        written.append(data)
+        await write(self, data, **options)
+
+    monkeypatch.setattr(Connection, "write", recorded)
+    body = BODIES[path] | {"stream": True, "echo": path == COMPLETIONS}
+    with (
+        held(talker, Started) as (reached, released),
+        talker.http.stream("POST", path, json=body) as response,
+    ):
+        reached.wait()
+        talker.http.get("/health")  # The loop has relayed Started before it answers this.
+        assert written == []
+        released.set()
+        assert b"Ahoy" in response.read()
 
 
 def test_a_waiting_whole_reply_is_led_by_newlines(endless):

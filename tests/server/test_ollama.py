@@ -75,11 +75,11 @@ def test_a_cut_call_is_left_out(caller, stream):
     assert (reply.done_reason, reply.message.tool_calls) == ("length", [])
 
 
-def test_a_loop_stays_cached_without_ids_and_with_reordered_keys(tiny_model):
-    with deploy(tiny_model(script=Script(call=("get_weather", {"when": "now", **CITY})))) as caller:
+def test_a_loop_stays_cached_without_ids_and_with_respelled_arguments(tiny_model):
+    with deploy(tiny_model(script=Script(call=("get_weather", {"days": 1.0, **CITY})))) as caller:
         first = chat(caller, False, tools=TOOLS)
         function = first.message.tool_calls[0].function
-        function.arguments = dict(sorted(function.arguments.items()))
+        function.arguments = {**CITY, "days": 1}
         messages = [*HELLO, first.message, {"role": "tool", "content": "-3"}]
         before = caller.metrics()["ds4_cached_tokens_total"]
         chat(caller, False, messages=messages, tools=TOOLS)

@@ -1,12 +1,14 @@
 import json
+from functools import partial
 
 import jsonschema
+import openai
 import pytest
 
 from ds4.chat.conversation import Message, Thinking, ToolCall
 from ds4.errors import RequestError
 from ds4.server.responses.body import ResponsesBody
-from ds4.server.responses.items import Item
+from ds4.server.responses.items import read_item
 from ds4.server.responses.store import ResponseStore
 from tests.server.deployment import ANSWER, CITY, HELLO, THOUGHT, VERDICT, WEATHER, deploy
 from tests.support.script import Script
@@ -113,9 +115,10 @@ def test_a_text_format_binds_the_answer(talker):
 
 
 @both_ways
-def test_logprobs(talker, stream):
-    response = create(talker, stream, top_logprobs=2, reasoning={"effort": "none"})
-    logprobs = response.output[0].content[0].logprobs
+@pytest.mark.parametrize("effort", ["none", "high"])
+def test_logprobs_are_the_answers(talker, stream, effort):
+    response = create(talker, stream, top_logprobs=2, reasoning={"effort": effort})
+    logprobs = response.output[-1].content[0].logprobs
     assert "".join(entry.token for entry in logprobs) == ANSWER
     assert {len(entry.top_logprobs) for entry in logprobs} == {2}
 
@@ -143,13 +146,48 @@ def test_a_turns_items_become_one_message():
 
 
 @pytest.mark.parametrize("bound", [{"max_responses": 2}, {"max_characters": 25_000}])
-def test_the_store_drops_what_was_used_longest_ago(bound):
+@pytest.mark.parametrize("field", ["text", "refusal"])
+def test_the_store_drops_what_was_used_longest_ago(bound, field):
     store = ResponseStore(**bound)
-    items = [Item.read({"role": "user", "content": "x" * 10_000})]
-    store.put("a", items)
-    store.put("b", items)
-    store.resolve("a", [])
-    store.put("c", items)
+    items = [read_item({"role": "assistant", "content": [{"type": field, field: "x" * 10_000}]})]
+    for name in "ab":
+        store.put({"id": name, "output": []}, items)
+    store.resolve("a", [read_item({"type": "item_reference", "id": items[0].id})])
+    store.put({"id": "c", "output": []}, items)
     assert store.resolve("a", []) == store.resolve("c", []) == items
     with pytest.raises(RequestError, match="'b' is unknown"):
         store.resolve("b", [])
+
+
+def test_a_stored_response_is_retrieved_until_it_is_deleted(talker):
+    responses = talker.openai.responses
+    first = create(talker, False, metadata={"run": "7"})
+    second = create(talker, True, previous_response_id=first.id)
+    assert responses.retrieve(first.id) == first
+    responses.delete(first.id)
+    assert responses.retrieve(second.id).output_text == ANSWER
+    for gone in (first.id, create(talker, False, store=False).id):
+        for ask in (responses.retrieve, responses.delete, responses.input_items.list):
+            with pytest.raises(openai.NotFoundError, match=gone):
+                ask(gone)
+
+
+def test_input_items_are_listed_in_pages(talker):
+    first = create(talker, False, input=[*HELLO, {"role": "assistant", "content": "Hi"}, *HELLO])
+    second = create(talker, False, input="More", previous_response_id=first.id)
+    listed = partial(talker.openai.responses.input_items.list, second.id, limit=4)
+    assert (len(listed().data), listed().has_more) == (4, True)
+    items = list(listed(order="asc"))
+    texts = ["Hello", "Hi", "Hello", THOUGHT, ANSWER, "More"]
+    assert [item.content[0].text for item in items] == texts
+    assert list(listed()) == items[::-1]
+    assert items[4].id == first.output[1].id
+    for wrong in ({"limit": 0}, {"after": "nothing"}):
+        with pytest.raises(openai.BadRequestError, match=next(iter(wrong))):
+            listed(**wrong)
+
+
+def test_input_tokens_equals_the_usage(talker):
+    fields = {"input": "More", "tools": TOOLS, "previous_response_id": create(talker, False).id}
+    counted = talker.openai.responses.input_tokens.count(**fields).input_tokens
+    assert counted == create(talker, False, **fields).usage.input_tokens
