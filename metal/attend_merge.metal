@@ -1,6 +1,7 @@
 // Ragged decode attention, second half. A threadgroup folds the splits of one row and head.
 //
-// partials, plan  as in attend_split
+// PARTIALS        a list of GROUPS buffers, each from one launch of attend_split
+// plan            as in attend_split, for the rows of all those launches
 // sinks           [HEADS], read only if SINKS: a score that takes mass and has no value
 // out             T [rows, HEADS, SIZE]
 
@@ -18,7 +19,8 @@ const int row = threadgroup_position_in_grid.z;
 
 const device int* task = plan + 8 * row;
 const int splits = task[6];
-const device float* first = partials + (size_t(task[5]) * HEADS + head) * (SIZE + 4);
+const device float* all_partials[GROUPS] = {PARTIALS};
+const device float* first = all_partials[task[7]] + (size_t(task[5]) * HEADS + head) * (SIZE + 4);
 
 float sink = Limits<float>::finite_min;
 if (SINKS) {

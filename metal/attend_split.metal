@@ -5,7 +5,7 @@
 // queries   T [rows, HEADS, SIZE]
 // KEYS      a list of SLOTS buffers, T [KV_HEADS, capacity, SIZE]; VALUES likewise
 // plan      for each row: buffer, capacity, first key, end key, keys a split,
-//           first split, splits, padding
+//           first split, splits, and which launch of this kernel takes the row
 // partials  float [all splits, HEADS, SIZE + 4]: weighted values, then peak score and mass
 
 // ---- kernel body ----

@@ -2,15 +2,18 @@
 
 import functools
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import mlx.core as mx
 
-from ds4.metal.library import SIMD, Library, ceil_div
+from ds4.metal.library import SIMD, Library, ceil_div, scalar
 
 SIZES = (32, 64, 128, 256)
 SLOTS = 8
-"""Sequences in a launch. Each takes two of Metal's 31 buffers."""
+"""Sequences in a launch of attend_split. Each takes two of Metal's 31 buffers."""
+GROUPS = 4
+"""Launches of attend_split whose results one launch of attend_merge folds."""
 
 _THREADS = 128
 _SIMD_GROUPS = 2048
@@ -21,7 +24,8 @@ _MOST_SPLITS = 256
 _KEYS = [f"keys{slot}" for slot in range(SLOTS)]
 _VALUES = [f"values{slot}" for slot in range(SLOTS)]
 _INPUTS = ["queries", "plan", "scale", *_KEYS, *_VALUES]
-_MACROS = {"KEYS": ", ".join(_KEYS), "VALUES": ", ".join(_VALUES)}
+_PARTIALS = [f"partials{group}" for group in range(GROUPS)]
+_MACROS = {"KEYS": ", ".join(_KEYS), "VALUES": ", ".join(_VALUES), "PARTIALS": ", ".join(_PARTIALS)}
 
 
 class Extent(NamedTuple):
@@ -33,7 +37,8 @@ class Extent(NamedTuple):
     capacity: int
 
 
-class _Plan(NamedTuple):
+class _Launch(NamedTuple):
+    rows: slice
     tasks: mx.array
     all_splits: int
     most_splits: int
@@ -48,33 +53,40 @@ def attend(
     scale: float,
     sinks: mx.array | None,
 ) -> mx.array:
-    """Two launches for up to SLOTS sequences, whose buffers are [1, kv heads, capacity, size].
+    """One launch for each SLOTS sequences and one more, for up to GROUPS * SLOTS sequences.
 
-    The queries of all of them are packed as [rows, heads, 1, size].
+    Their buffers are [1, kv heads, capacity, size], and their queries [rows, heads, 1, size].
     """
     rows, heads, _, size = queries.shape
     kv_heads = keys[0].shape[1]
     share = _heads_sharing_a_load(heads // kv_heads, size)
-    plan = _plan(extents, heads // share)
+    launches, tasks = _plan(extents, heads // share)
     shape = [("T", queries.dtype), ("SIZE", size), ("HEADS", heads)]
-    # Idle slots repeat a buffer, so that one compiled kernel serves every batch size.
-    idle = [keys[0]] * (SLOTS - len(keys))
-    (partials,) = library.kernel("attend_split", _INPUTS, ["partials"], _MACROS)(
-        inputs=[queries, plan.tasks, _scalar(scale), *keys, *idle, *values, *idle],
-        template=[*shape, ("KV_HEADS", kv_heads), ("SHARE", share), ("SLOTS", SLOTS)],
-        grid=(plan.most_splits * SIMD, heads // share, rows),
-        threadgroup=(_THREADS, 1, 1),
-        output_shapes=[(plan.all_splits, heads, size + 4)],
-        output_dtypes=[mx.float32],
-    )
-    return library.kernel("attend_merge", ["partials", "plan", "sinks"], ["out"])(
-        inputs=[partials, plan.tasks, plan.tasks if sinks is None else sinks],
-        template=[*shape, ("SINKS", sinks is not None), ("THREADS", _THREADS)],
+    partials = []
+    for first, launch in zip(range(0, len(keys), SLOTS), launches, strict=True):
+        own = queries[launch.rows] if len(launches) > 1 else queries
+        buffers = (_filled(each[first : first + SLOTS], SLOTS) for each in (keys, values))
+        partials += library.kernel("attend_split", _INPUTS, ["partials"], _MACROS)(
+            inputs=[own, launch.tasks, scalar(scale), *chain(*buffers)],
+            template=[*shape, ("KV_HEADS", kv_heads), ("SHARE", share), ("SLOTS", SLOTS)],
+            grid=(launch.most_splits * SIMD, heads // share, own.shape[0]),
+            threadgroup=(_THREADS, 1, 1),
+            output_shapes=[(launch.all_splits, heads, size + 4)],
+            output_dtypes=[mx.float32],
+        )
+    return library.kernel("attend_merge", [*_PARTIALS, "plan", "sinks"], ["out"], _MACROS)(
+        inputs=[*_filled(partials, GROUPS), tasks, tasks if sinks is None else sinks],
+        template=[*shape, ("SINKS", sinks is not None), ("THREADS", _THREADS), ("GROUPS", GROUPS)],
         grid=(_THREADS, heads, rows),
         threadgroup=(_THREADS, 1, 1),
         output_shapes=[queries.shape],
         output_dtypes=[queries.dtype],
     )[0]
+
+
+def _filled(buffers: Sequence[mx.array], count: int) -> list[mx.array]:
+    """Idle slots repeat a buffer, so that one compiled kernel serves every batch size."""
+    return [*buffers, *[buffers[0]] * (count - len(buffers))]
 
 
 def _heads_sharing_a_load(group: int, size: int) -> int:
@@ -86,25 +98,31 @@ def _heads_sharing_a_load(group: int, size: int) -> int:
 
 
 @functools.lru_cache(maxsize=16)
-def _plan(extents: tuple[Extent, ...], head_groups: int) -> _Plan:
-    """Cut every row's keys into splits of about equal work. The layers of a step share a plan."""
+def _plan(extents: tuple[Extent, ...], head_groups: int) -> tuple[list[_Launch], mx.array]:
+    """Returns the launches of attend_split, and all their tasks. A step's layers share a plan."""
+    launches: list[_Launch] = []
+    tasks: list[list[int]] = []
+    for group, first in enumerate(range(0, len(extents), SLOTS)):
+        own = _tasks(extents[first : first + SLOTS], head_groups, group)
+        rows, splits = slice(len(tasks), len(tasks) + len(own)), [task[6] for task in own]
+        launches.append(_Launch(rows, mx.array(own, mx.int32), sum(splits), max(splits)))
+        tasks += own
+    return launches, mx.array(tasks, mx.int32)
+
+
+def _tasks(extents: Sequence[Extent], head_groups: int, group: int) -> list[list[int]]:
+    """Cuts every row's keys into splits of about equal work."""
     rows = [
         (slot, extent.capacity, max(0, end - extent.window), end)
         for slot, extent in enumerate(extents)
         for end in range(extent.length - extent.rows + 1, extent.length + 1)
     ]
     even = ceil_div(head_groups * sum(end - begin for *_, begin, end in rows), _SIMD_GROUPS)
-    tasks, all_splits, most_splits = [], 0, 0
+    tasks, all_splits = [], 0
     for slot, capacity, begin, end in rows:
         wanted = max(even, ceil_div(end - begin, _MOST_SPLITS))
         step = ceil_div(wanted, _LEAST_KEYS) * _LEAST_KEYS
         splits = ceil_div(end - begin, step)
-        tasks.append([slot, capacity, begin, end, step, all_splits, splits, 0])
+        tasks.append([slot, capacity, begin, end, step, all_splits, splits, group])
         all_splits += splits
-        most_splits = max(most_splits, splits)
-    return _Plan(mx.array(tasks, mx.int32), all_splits, most_splits)
-
-
-@functools.lru_cache(maxsize=16)
-def _scalar(value: float) -> mx.array:
-    return mx.array(value, mx.float32)
+    return tasks

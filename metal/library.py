@@ -62,6 +62,11 @@ def integers(*values: int) -> mx.array:
     return mx.array([*values, *[0] * (8 - len(values))], mx.int32)
 
 
+@functools.lru_cache(maxsize=16)
+def scalar(value: float) -> mx.array:
+    return mx.array(value, mx.float32)
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 

@@ -14,6 +14,8 @@ Offset: TypeAlias = int | mx.array
 
 Layer: TypeAlias = Callable[[mx.array], mx.array]
 Rope: TypeAlias = Callable[[mx.array, Offset], mx.array]
+AddNorm: TypeAlias = Callable[[mx.array, mx.array], tuple[mx.array, mx.array]]
+Prologue: TypeAlias = Callable[[mx.array, Offset], Sequence[mx.array]]
 BlockStart: TypeAlias = Callable[[mx.array, Offset], Sequence[mx.array]]
 BlockEnd: TypeAlias = Callable[[mx.array, mx.array], mx.array]
 
@@ -49,6 +51,26 @@ class Rotation:
     interleaved: bool = False
     """Whether a pair is two neighbours, rather than one feature from each half."""
     scale: float = 1.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Heads:
+    """How a merged projection's output becomes attention's queries and keys.
+
+    Its columns are the query heads, then the key heads, and then any others, which are ignored.
+    """
+
+    queries: int
+    keys: int
+    size: int
+    gated: bool
+    """Whether each query head is followed by as many gates for its output."""
+    query_norm: Norm | None
+    key_norm: Norm | None
+    rope: Rope
+    """Turns the first `rotated` features of a head in pairs, and leaves the rest alone."""
+    rotated: int
+    interleaved: bool
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,14 +11,17 @@ from mlx_lm.models.gated_delta import gated_delta_kernel, gated_delta_ops
 
 from ds4.kernels import reference_sampling
 from ds4.kernels.layers import (
+    AddNorm,
     Block,
     BlockEnd,
     BlockStart,
     FeedForward,
+    Heads,
     Layer,
     Matrix,
     Norm,
     Offset,
+    Prologue,
     Rope,
     Rotation,
 )
@@ -36,6 +39,9 @@ class Ops:
 
     speeds_up_layers = False
     """Whether the callables from `linear` to `block_end` beat a model's own modules."""
+
+    fuses_decode = False
+    """Whether `add_norm` and `attention_prologue` may take fewer launches than a model's code."""
 
     def calibrate(self, warmup: Callable[[], None]) -> tuple[Verdict, ...]:
         """Before serving, check the kernels for the shapes that `warmup` passes to these ops."""
@@ -156,6 +162,38 @@ class Ops:
     def sample(self, logits: mx.array, draws: Sequence[Draw]) -> mx.array:
         """One uint32 token for each row of [rows, vocabulary] logits."""
         return reference_sampling.sample(logits, draws)
+
+    def add_norm(self, norm: Norm) -> AddNorm:
+        """From a residual stream and a term, to their sum and the norm of that sum."""
+        rms_norm = self.rms_norm(norm)
+
+        def run(x: mx.array, y: mx.array) -> tuple[mx.array, mx.array]:
+            total = x + y
+            return total, rms_norm(total)
+
+        return run
+
+    def attention_prologue(self, heads: Heads) -> Prologue:
+        """From [batch, tokens, width] to rotated queries and keys, [batch, heads, tokens, size].
+
+        Gated heads add the sigmoids of their gates, [batch, tokens, heads * size].
+        """
+        norms = [self.rms_norm(own) if own else None for own in (heads.query_norm, heads.key_norm)]
+        first_key = heads.queries * heads.size * (1 + heads.gated)
+
+        def run(projected: mx.array, offset: Offset) -> Sequence[mx.array]:
+            batch, tokens, _ = projected.shape
+            queries = projected[:, :, :first_key].reshape(batch, tokens, heads.queries, -1)
+            keys = projected[:, :, first_key : first_key + heads.keys * heads.size]
+            gates = []
+            if heads.gated:
+                queries, gate = mx.split(queries, 2, -1)
+                gates = [mx.sigmoid(gate).reshape(batch, tokens, -1)]
+            pairs = zip((queries, keys.reshape(batch, tokens, heads.keys, -1)), norms, strict=True)
+            normed = (norm(x) if norm else x for x, norm in pairs)
+            return [*(heads.rope(x.swapaxes(1, 2), offset) for x in normed), *gates]
+
+        return run
 
     def linear(self, matrix: Matrix) -> Layer:
         def run(x: mx.array) -> mx.array:

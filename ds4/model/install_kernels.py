@@ -1,8 +1,6 @@
 """Makes a loaded mlx-lm model run its dense layers through the ops."""
 
-import sys
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import mlx.core as mx
@@ -12,76 +10,54 @@ from mlx.nn.layers.linear import Linear
 from mlx.nn.layers.normalization import RMSNorm
 from mlx.nn.layers.positional_encoding import RoPE
 from mlx.nn.layers.quantized import QuantizedEmbedding, QuantizedLinear
-from mlx_lm.models import activations, llama, qwen2, qwen3
 from mlx_lm.models.rope_utils import Llama3RoPE
 
 from ds4.kernels.layers import Block, FeedForward, Matrix, Norm, Offset, Quantization, Rotation
 from ds4.kernels.ops import Ops
-from ds4.model.projections import merge_siblings
+from ds4.model import recognition
+from ds4.model.fused_decode import fuse_decode
+from ds4.model.patching import intercept
 
-_LLAMA_STYLE_BLOCKS = (llama.TransformerBlock, qwen2.TransformerBlock, qwen3.TransformerBlock)
-
-_Methods = dict[str, Callable[..., mx.array]]
+_Handlers = dict[str, Callable[..., mx.array]]
+"""For `intercept`, by the name of the method."""
 
 
 def install_kernels(model: Module, ops: Ops) -> None:
-    """Changes this instance only. Its weights are shared with the ops, and must be final."""
+    """Changes this instance only. Its weights may be lazy, but must be final: the ops share them.
+
+    Ops that beat the model's own modules replace them. Any others get a model that takes fewer
+    launches in a decode step.
+    """
     if not ops.speeds_up_layers:
-        for module in model.modules():
-            merge_siblings(module)
+        fuse_decode(model, ops)
         return
     # Modules are recognised by their exact class, so all are read before any is changed.
-    changes = [(module, _tuned_methods(module, ops)) for module in model.modules()]
-    for module, methods in changes:
-        if methods:
-            vars(module).update(methods)
-            stock: type = type(module)
-            module.__class__ = _calling_instance(stock)
+    changes = [(module, _handlers(module, ops)) for module in model.modules()]
+    for module, handlers in changes:
+        for method, handler in handlers.items():
+            intercept(module, handler, method)
 
 
-@cache
-def _calling_instance(stock: type) -> type:
-    """Python looks `__call__` up on the class, so this subclass hands it to the instance."""
-
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return self.tuned_call(*args, **kwargs)
-
-    return type(stock.__name__, (stock,), {"__call__": call, "__module__": stock.__module__})
-
-
-def _tuned_methods(module: Module, ops: Ops) -> _Methods:
+def _handlers(module: Module, ops: Ops) -> _Handlers:
     if matrix := _matrix(module):
+        linear = _instead(ops.linear(matrix))
         if isinstance(module, Embedding | QuantizedEmbedding):
-            return {"tuned_call": ops.embedding(matrix), "as_linear": ops.linear(matrix)}
-        return {"tuned_call": ops.linear(matrix)}
+            return {"__call__": _instead(ops.embedding(matrix)), "as_linear": linear}
+        return {"__call__": linear}
     if norm := _norm(module):
-        return {"tuned_call": ops.rms_norm(norm)}
+        return {"__call__": _instead(ops.rms_norm(norm))}
     if rotation := _rotation(module):
         rope = ops.rope(rotation)
-        return {"tuned_call": lambda x, offset=0: rope(x, offset)}
+        return {"__call__": lambda _stock, _module, x, offset=0: rope(x, offset)}
     if feed_forward := _feed_forward(module):
-        return {"tuned_call": ops.swiglu(feed_forward)}
-    if block := _block(module):
-        return {"tuned_call": _fused_block(module, block, ops)}
+        return {"__call__": _instead(ops.swiglu(feed_forward))}
+    if block := _block(module, ops):
+        return {"__call__": block}
     return {}
 
 
-def _fused_block(module: Module, block: Block, ops: Ops) -> Callable[..., mx.array]:
-    """Each op has a fixed cost that rivals a small layer's work, so a block runs as few."""
-    start, end = ops.block_start(block), ops.block_end(block)
-    scale = module.self_attn.scale
-    source = sys.modules[type(module).__module__]
-
-    def run(x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
-        offset: Offset = 0 if cache is None else cache.offset
-        queries, keys, values = start(x, offset)
-        if cache is not None:
-            keys, values = cache.update_and_fetch(keys, values)
-        # Looked up at each call, as the stock block does, because the runner rebinds it.
-        attend = source.scaled_dot_product_attention
-        return end(x, attend(queries, keys, values, cache=cache, scale=scale, mask=mask))
-
-    return run
+def _instead(layer: Callable[[mx.array], mx.array]) -> Callable[..., mx.array]:
+    return lambda _stock, _module, x: layer(x)
 
 
 def _matrix(module: Any) -> Matrix | None:
@@ -107,36 +83,43 @@ def _rotation(module: Any) -> Rotation | None:
 
 
 def _feed_forward(module: Any) -> FeedForward | None:
-    """Dozens of architectures have a class of their own with the very code of Llama's MLP."""
-    call: Any = vars(type(module)).get("__call__")
-    code, known = getattr(call, "__code__", None), llama.MLP.__call__.__code__
-    if code is None or (code.co_code, code.co_names) != (known.co_code, known.co_names):
+    if (mlp := recognition.gated_mlp(module)) is None:
         return None
-    if call.__globals__.get("swiglu") is not activations.swiglu:
-        return None
-    gate, up, down = map(_matrix, (module.gate_proj, module.up_proj, module.down_proj))
+    gate, up, down = map(_matrix, (mlp.gate, mlp.up, mlp.down))
     return FeedForward(gate, up, down) if gate and up and down else None
 
 
-def _block(module: Any) -> Block | None:
-    if type(module) not in _LLAMA_STYLE_BLOCKS:
+def _block(module: Any, ops: Ops) -> Callable[..., mx.array] | None:
+    """Each op has a fixed cost that rivals a small layer's work, so a block runs as only two."""
+    layer = recognition.residual_layer(module)
+    attention = recognition.attention(layer.mixer) if layer else None
+    if layer is None or attention is None or attention.gated:
         return None
-    attention = module.self_attn
     parts: dict[str, Any] = {
-        "attention_norm": _norm(module.input_layernorm),
-        "query": _matrix(attention.q_proj),
-        "key": _matrix(attention.k_proj),
-        "value": _matrix(attention.v_proj),
+        "attention_norm": _norm(layer.mixer_norm),
+        "query": _matrix(attention.query),
+        "key": _matrix(attention.key),
+        "value": _matrix(attention.value),
         "rotation": _rotation(attention.rope),
-        "output": _matrix(attention.o_proj),
-        "feed_forward_norm": _norm(module.post_attention_layernorm),
-        "feed_forward": _feed_forward(module.mlp),
+        "output": _matrix(attention.output),
+        "feed_forward_norm": _norm(layer.mlp_norm),
+        "feed_forward": _feed_forward(layer.mlp),
     }
     if not all(parts.values()):
         return None
-    return Block(
-        head_size=attention.q_proj.weight.shape[0] // attention.n_heads,
-        query_norm=_norm(attention.get("q_norm")),
-        key_norm=_norm(attention.get("k_norm")),
+    block = Block(
+        head_size=attention.head_size,
+        query_norm=_norm(attention.query_norm),
+        key_norm=_norm(attention.key_norm),
         **parts,
     )
+    start, end = ops.block_start(block), ops.block_end(block)
+
+    def run(_stock: Any, _module: Any, x: mx.array, mask: Any = None, cache: Any = None) -> Any:
+        offset: Offset = 0 if cache is None else cache.offset
+        queries, keys, values = start(x, offset)
+        if cache is not None:
+            keys, values = cache.update_and_fetch(keys, values)
+        return end(x, attention.attend(queries, keys, values, cache, mask))
+
+    return run

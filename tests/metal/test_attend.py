@@ -51,10 +51,17 @@ def test_head_groups(ops, heads, kv_heads, size):
     assert ops.launches["attend_split"] == 1
 
 
-@pytest.mark.parametrize(("batch", "launches"), [(2, 1), (7, 1), (8, 1), (9, 1), (10, 2), (19, 3)])
-def test_batches_around_the_buffer_limit(ops, batch, launches):
-    check(ops, [3 + 4 * index for index in range(batch)])
-    assert ops.launches["attend_split"] == launches
+@pytest.mark.parametrize(
+    ("batch", "splits", "merges"), [(2, 1, 1), (8, 1, 1), (9, 2, 1), (32, 4, 1), (34, 5, 2)]
+)
+def test_batches_around_the_buffer_limit(ops, batch, splits, merges):
+    check(ops, [(1 + index % 2, 3 + 2 * index, None) for index in range(batch)], 2, 1, 32)
+    assert ops.launches == {"attend_split": splits, "attend_merge": merges}
+
+
+def test_the_default_models_heads(ops):
+    check(ops, [3 + 4 * index for index in range(10)], 16, 4, 256, mx.bfloat16)
+    assert ops.launches == {"attend_split": 2, "attend_merge": 1}
 
 
 def test_drafts_attend_causally_within_their_windows(ops):
@@ -87,25 +94,25 @@ def test_more_splits_than_threads_to_merge_them(ops):
     check(ops, [9000, 3], heads=2, kv_heads=2, size=32, scale=0.5)
 
 
-def test_long_segments_take_the_twin_and_their_neighbours_the_kernel(ops):
+def test_long_segments_take_the_reference_and_their_neighbours_the_kernel(ops):
     check(ops, [5, 6, (9, 30, None), (20, 20, 8), 7, (2, 8, None), (12, 12, None), 4])
     assert ops.launches["attend_split"] == 2
 
 
 @pytest.mark.parametrize(("sequences", "size"), [([40], 64), ([4, 9], 96)])
-def test_a_lone_sequence_or_an_odd_size_takes_the_twin(ops, sequences, size):
+def test_a_lone_sequence_or_an_odd_size_takes_the_reference(ops, sequences, size):
     check(ops, sequences, size=size)
     assert not ops.launches
 
 
 def test_the_kernel_knows_every_field_of_a_segment():
-    """It would ignore a new one. MetalOps must send segments that use it to the twin."""
+    """It would ignore a new one. MetalOps must send segments that use it to the reference op."""
     known = ["rows", "keys", "values", "length", "window"]
     assert [field.name for field in fields(Segment)] == known
 
 
 def test_work_is_split_evenly_and_scratch_space_is_bounded():
     extents = tuple(attention.Extent(1, n, n, n) for n in (1_000_000, 100_000, 50))
-    plan = attention._plan(extents, head_groups=8)
+    (plan,), _ = attention._plan(extents, head_groups=8)
     assert len({keys_a_split for _, _, _, _, keys_a_split, *_ in plan.tasks.tolist()}) == 1
     assert 2000 <= 8 * plan.all_splits <= 2100

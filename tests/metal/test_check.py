@@ -7,11 +7,13 @@ from ds4.kernels.metal.ops import MetalOps
 from ds4.metal.library import FOLDER, Library
 from tests.metal.backend import Backend, require_emulator
 from tests.metal.cases import (
+    ADD_NORM,
     ATTEND,
     DELTA,
     EVERY_CASE,
     PACK,
     PACK_8BIT,
+    PROLOGUE,
     RESTORE,
     RESTORE_8BIT,
     SAMPLE,
@@ -50,7 +52,7 @@ def test_every_trial_and_workload_reaches_its_kernel(case):
 
 
 def test_cases_are_stored_under_different_names():
-    assert len({(case.kernel, case.shape) for case in EVERY_CASE}) == len(EVERY_CASE) == 11
+    assert len({(case.kernel, case.shape) for case in EVERY_CASE}) == len(EVERY_CASE) > 10
 
 
 @pytest.mark.parametrize(
@@ -66,6 +68,15 @@ def test_cases_are_stored_under_different_names():
         (DELTA, "(v[value_at]) - recalled", "(v[value_at]) + recalled"),
         (DELTA, "memory[i] *= fade;", ""),
         (DELTA, "head / (HEADS / KEY_HEADS)", "head % KEY_HEADS"),
+        (ATTEND, "all_partials[task[7]]", "all_partials[0]"),
+        (ADD_NORM, "/ WIDTH + eps", "/ WIDTH"),
+        (ADD_NORM, " * ds4::load4(weight, column)", ""),
+        (ADD_NORM, "column) + ds4::load4(y", "column) - ds4::load4(y"),
+        (PROLOGUE, "/ SIZE + eps", "/ SIZE"),
+        (PROLOGUE, "is_query ? query_weight : key_weight", "query_weight"),
+        (PROLOGUE, "a * cosine - b * sine", "a * cosine + b * sine"),
+        (PROLOGUE, "turns + row * SIZE", "turns"),
+        (PROLOGUE, "gate < 0.0f", "gate > 0.0f"),
         (PACK, "(span[1] + row) % span[0]", "row"),
         (RESTORE, "uint4(0u)", "uint4(1u)"),
         (PACK_8BIT, "metal::abs(x[i])", "x[i]"),
@@ -87,6 +98,7 @@ def test_a_planted_error_is_found_wrong(case, old, new):
     ("case", "barrier"),
     [
         *((ATTEND, barrier) for barrier in BARRIERS),
+        (ADD_NORM, BARRIERS[0]),
         *((SAMPLE, barrier) for barrier in BARRIERS[:2]),
     ],
     ids=name_of,

@@ -38,7 +38,16 @@ def test_the_report_as_json(doctor, as_on_a_mac, tiny_model):
     assert report["kernels"] == "Metal"
     assert {(each["kernel"], each["outcome"], each["ratio"]) for each in report["verdicts"]} == {
         (kernel, "kept", 2.0)
-        for kernel in ("attend", "sample", "pack", "restore", "pack_8bit", "restore_8bit")
+        for kernel in (
+            "attend",
+            "sample",
+            "pack",
+            "restore",
+            "pack_8bit",
+            "restore_8bit",
+            "add_norm",
+            "attention_prologue",
+        )
     }
 
 

@@ -14,6 +14,7 @@ from tests.support.serving import serving
 
 SAMPLED = {"temperature": 1.5, "top_k": 40, "top_p": 0.9}
 COMMON = {"attend_split", "attend_merge", "copy_rows", "sample_peaks", "sample_pick"}
+FUSED = {"add_norm", "attention_prologue"}
 
 
 def converse(driver):
@@ -37,10 +38,10 @@ def converse(driver):
 @pytest.mark.parametrize(
     ("architecture", "kernels"),
     [
-        ("qwen3", COMMON),
+        ("qwen3", COMMON | FUSED),
         ("gemma4_text", COMMON),
-        ("gpt_oss", COMMON),
-        ("qwen3_5", COMMON | {"gated_delta"}),
+        ("gpt_oss", COMMON | {"add_norm"}),
+        ("qwen3_5", COMMON | FUSED | {"gated_delta"}),
     ],
 )
 def test_replies_match_plain_ops_across_checkpoints(tiny_model, as_on_a_mac, architecture, kernels):

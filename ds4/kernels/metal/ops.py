@@ -2,28 +2,34 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
+from weakref import WeakValueDictionary
 
 import mlx.core as mx
 
+from ds4.kernels.layers import AddNorm, Heads, Norm, Offset, Prologue
 from ds4.kernels.metal.attend_case import MOST_ROWS, AttendCase
 from ds4.kernels.metal.calibration import settle
 from ds4.kernels.metal.case import Case
 from ds4.kernels.metal.check import Clock
 from ds4.kernels.metal.delta_case import DeltaCase
+from ds4.kernels.metal.layer_cases import AddNormCase, PrologueCase
 from ds4.kernels.metal.rows_case import RowsCase
 from ds4.kernels.metal.sample_case import SampleCase
 from ds4.kernels.metal.store import VerdictStore
+from ds4.kernels.metal.turns import Turns
 from ds4.kernels.ops import Ops
 from ds4.kernels.reference_8bit import Rows8
 from ds4.kernels.reference_sampling import Draw
 from ds4.kernels.segment import Segment
 from ds4.kernels.verdict import Verdict
-from ds4.metal import attention, checkpoint, gated_delta, sampling
+from ds4.metal import attention, checkpoint, gated_delta, layers, sampling
 from ds4.metal.library import Library
 
 
 class MetalOps(Ops):
     name = "Metal"
+    fuses_decode = True
 
     def __init__(
         self, library: Library, kept: Iterable[Case] = (), clock: Clock = time.perf_counter
@@ -33,6 +39,8 @@ class MetalOps(Ops):
         self._clock = clock
         self._declined: dict[Case, None] = {}
         """The cases that a kernel covers but the twin ran, in order of first use."""
+        self._turns: WeakValueDictionary[int, Turns] = WeakValueDictionary()
+        """By the id of a rotation, for as long as a prologue uses it."""
 
     def calibrate(self, warmup: Callable[[], None]) -> tuple[Verdict, ...]:
         warmup()
@@ -45,6 +53,35 @@ class MetalOps(Ops):
         self._kept = {case for case, verdict in verdicts.items() if verdict.outcome == "kept"}
         mx.clear_cache()
         return tuple(verdicts.values())
+
+    def add_norm(self, norm: Norm) -> AddNorm:
+        reference, case = super().add_norm(norm), AddNormCase.of(norm)
+
+        def run(x: mx.array, y: mx.array) -> tuple[mx.array, mx.array]:
+            if x.shape == y.shape and x.dtype == y.dtype == norm.weight.dtype and self._runs(case):
+                return layers.add_norm(self._library, x, y, norm.weight, norm.eps)
+            return reference(x, y)
+
+        return run
+
+    def attention_prologue(self, heads: Heads) -> Prologue:
+        reference = super().attention_prologue(heads)
+        case_for = cache(partial(PrologueCase.of, heads))
+        turns = self._turns.setdefault(id(heads.rope), Turns(heads))
+        query, key = heads.query_norm, heads.key_norm
+        weights, eps = ((query.weight, key.weight), key.eps) if query and key else (None, 0.0)
+
+        def run(projected: mx.array, offset: Offset) -> Sequence[mx.array]:
+            batch, tokens, width = projected.shape
+            case = case_for(projected.dtype, width)
+            if case is None or not self._runs(case):
+                return reference(projected, offset)
+            table = turns.at(offset, batch, tokens)
+            return layers.attention_prologue(
+                self._library, case.layout, projected, table, weights, eps
+            )
+
+        return run
 
     def attend(
         self,
@@ -136,7 +173,7 @@ class MetalOps(Ops):
 class UncheckedMetalOps(MetalOps):
     """Runs every kernel that covers a call. The emulator's speed could not decide which to keep."""
 
-    def calibrate(self, rehearse: Callable[[], None]) -> tuple[Verdict, ...]:
+    def calibrate(self, warmup: Callable[[], None]) -> tuple[Verdict, ...]:
         return ()
 
     def _runs(self, case: Case | None) -> bool:
@@ -144,11 +181,12 @@ class UncheckedMetalOps(MetalOps):
 
 
 def _groups(segments: Sequence[Segment]) -> Iterator[list[Segment]]:
-    """Neighbours that fit one launch. A long segment is always alone."""
+    """Neighbours that fit one call of the kernel. A long segment is always alone."""
     group: list[Segment] = []
     for segment in segments:
         if group and (
-            len(group) == attention.SLOTS or max(segment.rows, group[0].rows) > MOST_ROWS
+            len(group) == attention.GROUPS * attention.SLOTS
+            or max(segment.rows, group[0].rows) > MOST_ROWS
         ):
             yield group
             group = []
