@@ -70,8 +70,9 @@ def _decode(runner: Runner, cache: SequenceCache, token: mx.array, count: int) -
 
 
 def _advance(runner: Runner, span: Span) -> mx.array:
-    step = runner.forward([span])
-    assert step.logits is not None
-    token = mx.argmax(step.logits, axis=-1)
-    mx.async_eval(token, step.state)
+    logits = runner.forward([span]).logits
+    assert logits is not None
+    token = mx.argmax(logits, axis=-1)
+    # Naming a KV buffer here would hold it until the step ends, and the next step would copy it.
+    mx.async_eval(token)
     return token
