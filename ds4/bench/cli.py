@@ -13,15 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from ds4.bench import flags
-from ds4.bench.client import Client, Endpoint
+from ds4.bench.client.client import Client
+from ds4.bench.client.endpoint import Endpoint
 from ds4.bench.comparison import compare
+from ds4.bench.engine.sweep import COLUMNS, Sweep
+from ds4.bench.harness.plan import QUICK, Plan
+from ds4.bench.harness.run import run_suites
 from ds4.bench.launch import ds4_command, interrupt, launch
-from ds4.bench.plan import QUICK, Plan
 from ds4.bench.render import page, terminal
 from ds4.bench.report import Report
-from ds4.bench.run import run_suites
 from ds4.bench.suites import SUITES
-from ds4.bench.sweep import COLUMNS, Sweep
 from ds4.errors import Ds4Error
 from ds4.interrupts import INTERRUPTED, exit_on_interrupt
 from ds4.settings import Settings
@@ -87,7 +88,7 @@ def _engine(options: argparse.Namespace) -> int:
     logging.getLogger("ds4").setLevel(logging.INFO)
     with exit_on_interrupt():
         # Imported here, as it loads MLX.
-        from ds4.bench.engine import run_sweep
+        from ds4.bench.engine.run import run_sweep
 
         rows = run_sweep(Settings(**_given(options, Settings)), Sweep(**_given(options, Sweep)))
     with options.csv.open("w") if options.csv else contextlib.nullcontext(sys.stdout) as output:

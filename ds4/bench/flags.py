@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from ds4.bench.engine.sweep import CTX_MAX, CTX_START, Sweep
 from ds4.bench.suites import SUITES
-from ds4.bench.sweep import CTX_MAX, CTX_START, Sweep
 
 TIMEOUT = 600.0
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ds4.bench.client import Endpoint, lookup
+from ds4.bench.client.endpoint import Endpoint, lookup
 from ds4.bench.errors import BenchError
 
 _HOST = "127.0.0.1"
@@ -36,7 +36,7 @@ def ds4_command(flags: Sequence[str]) -> list[str]:
 
 @contextlib.contextmanager
 def launch(command: Sequence[str], log: Path) -> Iterator[Launched]:
-    """The command must take --host and --port. There is no deadline: it may be downloading."""
+    """The command must take --host and --port. Waits as long as a download may take."""
     with socket.create_server((_HOST, 0)) as probe:
         port = probe.getsockname()[1]
     endpoint = Endpoint.parse(f"{_HOST}:{port}")
@@ -46,7 +46,7 @@ def launch(command: Sequence[str], log: Path) -> Iterator[Launched]:
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
-            # The user's key is for their own server.
+            # With the user's key, this server would refuse the benchmark's requests.
             env={name: value for name, value in os.environ.items() if name != "DS4_API_KEY"},
         )
     try:

@@ -143,8 +143,6 @@ class Report(_Stored):
     def load(cls, path: Path) -> Self:
         try:
             stored = json.loads(path.read_bytes())
-        except OSError as error:
-            raise BenchError(f"cannot read {path}: {error.strerror}") from error
         except ValueError as error:
             raise BenchError(f"{path} is not JSON: {error}") from error
         version = stored.get("version") if isinstance(stored, dict) else None

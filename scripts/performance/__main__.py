@@ -8,18 +8,18 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-import mlx.core as mx
 import psutil
 
 from ds4.bench import machine
 from ds4.bench.launch import interrupt
 from ds4.cli.values import whole_number
 from ds4.errors import Ds4Error
+from ds4.mac_settings import has_metal
 from ds4.model.source.find import find_model
 from ds4.paths import cache_folder
 from scripts.performance import speculation, throughput, turns
 from scripts.performance.results import HEADER
-from scripts.performance.stage import FULL, FULL_ON_CPU, SMOKE, Stage
+from scripts.performance.setup import FULL, FULL_ON_CPU, SMOKE, Setup
 
 PARTS = {
     "llama": throughput.llama,
@@ -52,17 +52,17 @@ def parse() -> argparse.Namespace:
     return options
 
 
-def measure(stage: Stage, parts: list[str], smoke: bool) -> tuple[list[str], list[str], bool]:
+def measure(setup: Setup, parts: list[str], smoke: bool) -> tuple[list[str], list[str], bool]:
     """The table's rows, notes on the parts that gave none, and whether all went well."""
     rows, notes, passed = [], [], True
     for part in parts:
-        if part == "llama" and (stage.chosen_model or not stage.llama_python):
+        if part == "llama" and (setup.chosen_model or not setup.llama_python):
             notes.append("`llama` was not run: it needs `--llama-python` and the default model.")
             continue
         print(f"{part}: running")
         started = time.perf_counter()
         try:
-            for result in PARTS[part](stage):
+            for result in PARTS[part](setup):
                 print(result.row())
                 rows.append(result.row())
                 passed &= not result.missed or smoke
@@ -86,8 +86,8 @@ def main() -> int:
         chosen = find_model(options.model, trust_remote_code=False).path if options.model else None
     except Ds4Error as error:
         sys.exit(str(error))
-    sizes = SMOKE if options.smoke else FULL if mx.metal.is_available() else FULL_ON_CPU
-    stage = Stage(
+    sizes = SMOKE if options.smoke else FULL if has_metal() else FULL_ON_CPU
+    setup = Setup(
         work=work,
         sizes=replace(sizes, repeats=options.repeats) if options.repeats else sizes,
         threads=options.threads or psutil.cpu_count(logical=False) or 1,
@@ -96,16 +96,16 @@ def main() -> int:
     )
     # Only the table goes to stdout.
     with contextlib.redirect_stdout(sys.stderr):
-        rows, notes, passed = measure(stage, options.parts or list(PARTS), options.smoke)
+        rows, notes, passed = measure(setup, options.parts or list(PARTS), options.smoke)
 
     if options.smoke:
         print("A smoke run: these figures mean nothing.\n")
-    facts |= {"threads": str(stage.threads), "model": options.model or "SmolLM2-135M, 4 bits"}
+    facts |= {"threads": str(setup.threads), "model": options.model or "SmolLM2-135M, 4 bits"}
     print("; ".join(f"{name}: {value}" for name, value in facts.items()) + ".\n")
     print(HEADER, *rows, sep="\n")
     print(
-        f"\nMedians of {stage.sizes.repeats} interleaved repeats through HTTP, or of"
-        f" {stage.sizes.turn_repeats} for turn two. Range is the lowest and highest ratio"
+        f"\nMedians of {setup.sizes.repeats} interleaved repeats through HTTP, or of"
+        f" {setup.sizes.turn_repeats} for turn two. Range is the lowest and highest ratio"
         " of a single repeat. A time's ratio says how many times sooner ds4 was.",
         *notes,
         sep="\n\n",

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from tokenizers import Tokenizer
 
 from ds4.bench import prose
-from ds4.bench.client import Client
+from ds4.bench.client.client import Client
+from ds4.bench.client.exchange import Failure, Prompt, TimedReply
 from ds4.bench.errors import BenchError
-from ds4.bench.exchange import Failure, Prompt, Reply
 from ds4.bench.figures import printable
-from ds4.bench.ledger import CHANCE_TOKENS
+from ds4.bench.harness.reply_log import CHANCE_TOKENS
 
 _ATTEMPTS = 4
 
@@ -22,12 +22,12 @@ class Peer:
     tokenizer: Tokenizer
 
     def text(self, tokens: int, seed: int | None = None) -> str:
-        """Unique, unless it has a seed. Then a shorter one is the start of a longer."""
+        """Unique text of that many tokens. With a seed, a shorter text starts a longer one."""
         ids = self.tokenizer.encode(prose.passage(8 * tokens, seed), add_special_tokens=False).ids
         return str(self.tokenizer.decode(ids[:tokens]))
 
-    def send(self, *prompts: Prompt) -> list[Reply]:
-        """A failure ends the part: a median of what was left would flatter the server."""
+    def send(self, *prompts: Prompt) -> list[TimedReply]:
+        """Raises at any failure, since a median of the other replies would flatter the server."""
         replies = []
         for outcome in self.client.send(prompts):
             if isinstance(outcome, Failure):
@@ -35,8 +35,8 @@ class Peer:
             replies.append(outcome)
         return replies
 
-    def complete(self, callers: int, prompt_tokens: int, max_tokens: int) -> list[Reply]:
-        """Fresh completions at the same moment. Not every server can be told to ignore an end."""
+    def complete(self, callers: int, prompt_tokens: int, max_tokens: int) -> list[TimedReply]:
+        """Sends unique completions together. Tries again if the server ends them early."""
         for _ in range(_ATTEMPTS):
             wave = self.send(
                 *(Prompt(self.text(prompt_tokens), max_tokens) for _ in range(callers))
@@ -48,7 +48,7 @@ class Peer:
         raise BenchError(f"{self.name} ended {_ATTEMPTS} tries too early to be timed")
 
     def check_answer(self) -> None:
-        """Also the warm-up. Short, as stock MLX on a CPU takes seconds for a few words."""
+        """Warms the server up with a known question. It is short, as stock MLX is slow on a CPU."""
         [reply] = self.send(Prompt("Italy: Rome\nSpain: Madrid\nFrance:", 4, ignore_eos=False))
         if "Paris" not in reply.answer:
             raise BenchError(f"{self.name} says the capital of France is {reply.answer!r}")

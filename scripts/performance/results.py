@@ -22,7 +22,7 @@ class Result:
     unit: Unit
     ours: Sequence[float]
     theirs: Sequence[float]
-    """Repeat by repeat, each taken next to ours."""
+    """One value for each of ours, measured just before or after it."""
     at_least: float | None = None
     at_most: float | None = None
 
@@ -47,7 +47,7 @@ class Result:
             self.measure,
             show(statistics.median(self.ours), self.unit),
             show(statistics.median(self.theirs), self.unit),
-            # A third digit where a miss might otherwise round to its target.
+            # A miss gets a third digit, so that it cannot round to its target.
             f"{self.ratio:.{3 if self.missed else 2}f}",
             f"{min(ratios):.2f} to {max(ratios):.2f}" if ratios[1:] else "one run",
             target,

@@ -4,13 +4,13 @@ import statistics
 from collections.abc import Iterator
 from functools import partial
 
-from ds4.bench import tasks
+from ds4.bench.client.exchange import Prompt, TimedReply, user
 from ds4.bench.errors import BenchError
-from ds4.bench.exchange import Prompt, Reply, user
+from ds4.bench.suites import tasks
 from ds4.bench.suites.concurrency import total_rate
 from scripts.performance.peer import Peer, known
 from scripts.performance.results import Result, interleaved
-from scripts.performance.stage import Stage
+from scripts.performance.setup import Setup
 from scripts.performance.throughput import STREAMS
 
 _CASES = (
@@ -20,10 +20,10 @@ _CASES = (
 )
 
 
-def speculation(stage: Stage) -> Iterator[Result]:
+def speculation(setup: Setup) -> Iterator[Result]:
     """Both servers get the same prompts, each of which a server sees once."""
-    sizes = stage.sizes
-    with stage.ds4(stage.model, speculation="auto") as auto, stage.ds4(stage.model) as none:
+    sizes = setup.sizes
+    with setup.ds4(setup.model, speculation="auto") as auto, setup.ds4(setup.model) as none:
         for peer in (auto, none):
             peer.check_answer()
         for name, task, callers, target in _CASES:
@@ -40,12 +40,12 @@ def speculation(stage: Stage) -> Iterator[Result]:
             yield Result(label, "tok/s", [*map(_rate, drafted)], [*map(_rate, plain)], target)
 
 
-def _next_wave(peer: Peer, waves: Iterator[list[Prompt]]) -> list[Reply]:
+def _next_wave(peer: Peer, waves: Iterator[list[Prompt]]) -> list[TimedReply]:
     wave = peer.send(*next(waves))
     if any(reply.pooled_tokens for reply in wave):
         raise BenchError(f"{peer.name} drafted from an earlier request")
     return wave
 
 
-def _rate(wave: list[Reply]) -> float:
+def _rate(wave: list[TimedReply]) -> float:
     return total_rate(wave) if wave[1:] else known(wave[0].decode_rate)

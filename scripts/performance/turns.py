@@ -8,18 +8,18 @@ from collections.abc import Iterator
 from functools import partial
 
 from ds4.bench import prose
+from ds4.bench.client.exchange import Prompt, user
 from ds4.bench.errors import BenchError
-from ds4.bench.exchange import Prompt, user
 from ds4.bench.suites.next_turn import follow_up
 from scripts.performance import models
 from scripts.performance.peer import Peer, known
 from scripts.performance.results import Result, interleaved
-from scripts.performance.stage import Sizes, Stage
+from scripts.performance.setup import Setup, Sizes
 
 
-def cliff(stage: Stage) -> Iterator[Result]:
-    sizes = stage.sizes
-    with stage.ds4(stage.chosen_model or models.smollm2_thinking(stage.work)) as ours:
+def cliff(setup: Setup) -> Iterator[Result]:
+    sizes = setup.sizes
+    with setup.ds4(setup.chosen_model or models.smollm2_thinking(setup.work)) as ours:
         ours.check_answer()
         for context in sizes.contexts:
             trials = (partial(rate, ours, context, sizes) for rate in (_chat, _completion))
@@ -28,10 +28,10 @@ def cliff(stage: Stage) -> Iterator[Result]:
             yield Result(label, "tok/s", chat, plain, at_least=0.95)
 
 
-def next_turn(stage: Stage) -> Iterator[Result]:
-    sizes = stage.sizes
-    model = models.scripted_thinker(stage.work, sizes.answer)
-    with stage.ds4(model, "off") as ours, stage.mlx_lm(model) as theirs:
+def next_turn(setup: Setup) -> Iterator[Result]:
+    sizes = setup.sizes
+    model = models.scripted_thinker(setup.work, sizes.answer)
+    with setup.ds4(model, "off") as ours, setup.mlx_lm(model) as theirs:
         for context in sizes.contexts:
             trials = (partial(_second_turn, peer, context, sizes) for peer in (ours, theirs))
             sooner, later = interleaved(sizes.turn_repeats, *trials)

@@ -3,11 +3,12 @@
 import contextlib
 from dataclasses import replace
 
-from ds4.bench.bench import Bench
-from ds4.bench.client import Client, Endpoint
-from ds4.bench.ledger import Ledger
-from ds4.bench.plan import Plan
-from ds4.bench.run import run_suites
+from ds4.bench.client.client import Client
+from ds4.bench.client.endpoint import Endpoint
+from ds4.bench.harness.bench import Bench
+from ds4.bench.harness.plan import Plan
+from ds4.bench.harness.reply_log import ReplyLog
+from ds4.bench.harness.run import run_suites
 
 SMALL = Plan(
     repeats=1,
@@ -33,7 +34,7 @@ def run(url, folder, *suites, deadline=60, api_key=None, **plan):
 def benching(url, folder, **plan):
     """For one suite, without the checks."""
     with contextlib.closing(Client(Endpoint.parse(url), 60)) as client:
-        yield Bench(client, replace(SMALL, **plan), Ledger(folder), lambda _: None)
+        yield Bench(client, replace(SMALL, **plan), ReplyLog(folder), lambda _: None)
 
 
 def findings(report):

@@ -8,8 +8,8 @@ import pytest
 from mlx_lm import load
 
 from ds4.bench.cli import main
-from ds4.bench.engine import run_sweep
-from ds4.bench.sweep import Sweep
+from ds4.bench.engine.run import run_sweep
+from ds4.bench.engine.sweep import Sweep
 from ds4.errors import Ds4Error
 from ds4.model.forward.runner import Runner
 from ds4.prompt_file import read_prompt

@@ -4,7 +4,8 @@ import contextlib
 
 import pytest
 
-from ds4.bench.client import Client, Endpoint
+from ds4.bench.client.client import Client
+from ds4.bench.client.endpoint import Endpoint
 from ds4.bench.errors import BenchError
 from scripts.performance.peer import Peer
 from scripts.performance.results import Result, interleaved

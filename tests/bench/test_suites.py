@@ -5,17 +5,17 @@ import socket
 
 import pytest
 
-from ds4.bench.client import Endpoint
+from ds4.bench.client.endpoint import Endpoint
+from ds4.bench.client.exchange import TimedReply
+from ds4.bench.client.process import listener, peak_memory
 from ds4.bench.errors import BenchError
-from ds4.bench.exchange import Reply
-from ds4.bench.process import listener, peak_memory
 from ds4.bench.suites.concurrency import served_together, total_rate
 from tests.bench.fake_server import fake_server
 from tests.bench.small import column, run
 
 
 def reply(first_at, last_at, ended_at=None):
-    return Reply(
+    return TimedReply(
         sent_at=0,
         first_at=first_at,
         last_at=last_at,

@@ -9,7 +9,7 @@ import httpx2
 import openai
 import pytest
 
-from ds4.bench.client import Endpoint, lookup
+from ds4.bench.client.endpoint import Endpoint, lookup
 from ds4.cli.access import add_access, read_access
 from ds4.server import run
 from ds4.server.http.access import Access

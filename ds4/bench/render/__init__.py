@@ -1,0 +1,1 @@
+"""Shows reports, as HTML in `page.py` and as text in `terminal.py`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ds4.bench.bench import Bench
+from ds4.bench.harness.bench import Bench
 from ds4.bench.report import Section
 from ds4.bench.suites import cliff, concurrency, length, next_turn, speculation, sustained, thinking
 

@@ -1,14 +1,15 @@
 """Whether a thinking chat pays for cache work that a plain completion does not."""
 
-from ds4.bench.bench import Bench
-from ds4.bench.exchange import Reply
+from ds4.bench.client.exchange import TimedReply
 from ds4.bench.figures import number, show
-from ds4.bench.report import Chart, Finding, Measure, Row, Section, Series
+from ds4.bench.harness.bench import Bench
+from ds4.bench.report import Finding, Measure, Row, Section, Series
 from ds4.bench.suites.tables import (
     NO_FIGURES,
     PREFILL,
     TAIL,
     WALL_RATE,
+    log_chart,
     medians,
     series,
     trend,
@@ -18,6 +19,7 @@ from ds4.bench.suites.tables import (
 
 _CONTEXT = Measure(key="context", label="Context", unit="tokens")
 _MEASURES = (WALL_RATE, PREFILL, TAIL)
+_X = "context tokens"
 _ROUTES = ("chat", "completions")
 
 # A final wait is a stall when a person would notice it, and a few slow tokens do not explain it.
@@ -46,15 +48,15 @@ def run(bench: Bench) -> Section:
         measures=[variant(measure, route) for measure in _MEASURES for route in _ROUTES],
         rows=rows,
         charts=[
-            _chart("Generation by wall clock", _worst_ratio(*rate), rate),
-            _chart("Wait after the last token", trend("Chat's final wait", tail[0]), tail),
-            _chart("Prompt rate", trend("Chat's prefill", prefill[0]), prefill),
+            log_chart("Generation by wall clock", _worst_ratio(*rate), _X, *rate),
+            log_chart("Wait after the last token", trend("Chat's final wait", tail[0]), _X, *tail),
+            log_chart("Prompt rate", trend("Chat's prefill", prefill[0]), _X, *prefill),
         ],
         findings=_stalls(rows),
     )
 
 
-def _measure(bench: Bench, context: int) -> tuple[list[Reply], list[Reply]]:
+def _measure(bench: Bench, context: int) -> tuple[list[TimedReply], list[TimedReply]]:
     bench.announce(f"the cliff: {context:,} tokens")
     chats, completions = [], []
     for _ in range(bench.plan.repeats):
@@ -63,7 +65,7 @@ def _measure(bench: Bench, context: int) -> tuple[list[Reply], list[Reply]]:
     return chats, completions
 
 
-def _stalled(reply: Reply) -> bool:
+def _stalled(reply: TimedReply) -> bool:
     explained = _STALL_TOKENS / reply.decode_rate if reply.decode_rate else 0
     return reply.tail_seconds > max(_STALL_SECONDS, explained)
 
@@ -75,12 +77,6 @@ def _lines(rows: list[Row], measure: Measure) -> list[Series]:
         )
         for route in _ROUTES
     ]
-
-
-def _chart(title: str, sentence: str, lines: list[Series]) -> Chart:
-    return Chart(
-        title=title, sentence=sentence, x_label="context tokens", x_scale="log", series=lines
-    )
 
 
 def _worst_ratio(chat: Series, completions: Series) -> str:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from ds4.bench.bench import Bench
-from ds4.bench.exchange import Reply
+from ds4.bench.client.exchange import TimedReply
 from ds4.bench.figures import median, number, show
-from ds4.bench.report import Chart, Finding, Measure, Row, Section
-from ds4.bench.suites.tables import NO_FIGURES, headline, points, series
+from ds4.bench.harness.bench import Bench
+from ds4.bench.report import Finding, Measure, Row, Section, Series
+from ds4.bench.suites.tables import NO_FIGURES, headline, log_chart, points, series
 
 _CALLERS = Measure(key="callers", label="Callers", unit="count")
 _TOTAL = Measure(key="total_rate", label="Total", unit="tok/s", better="higher")
@@ -16,21 +16,21 @@ _LATEST = Measure(key="latest_first_token", label="Last to start", unit="s", bet
 _TOGETHER = Measure(key="together", label="Served at once", unit="count", better="higher")
 
 
-def wall_seconds(wave: Sequence[Reply]) -> float:
+def wall_seconds(wave: Sequence[TimedReply]) -> float:
     return max(reply.ended_at for reply in wave) - min(reply.sent_at for reply in wave)
 
 
-def total_rate(wave: Sequence[Reply]) -> float:
+def total_rate(wave: Sequence[TimedReply]) -> float:
     return sum(reply.completion_tokens for reply in wave) / wall_seconds(wave)
 
 
-def served_together(wave: Sequence[Reply]) -> int | None:
+def served_together(wave: Sequence[TimedReply]) -> int | None:
     """The most replies that were streaming at one moment."""
     if any(reply.decode_rate is None for reply in wave):
         return None
     spans = []
     for reply in wave:
-        # Trimmed, since in a queue one reply's end and the next one's start arrive together.
+        # The ends are trimmed, since in a queue one reply ends just as the next one starts.
         margin = (reply.last_at - reply.first_at) / 5
         spans.append((reply.first_at + margin, reply.last_at - margin))
     return max(sum(start <= moment <= end for start, end in spans) for moment, _ in spans)
@@ -41,6 +41,10 @@ def run(bench: Bench) -> Section:
     totals = points(rows, _CALLERS, _TOTAL)
     callers, total = totals[-1] if totals else (0, None)
     verdict, queues = _verdict(rows)
+
+    def lines(solid: Measure, dashed: Measure) -> list[Series]:
+        return [series(rows, _CALLERS, solid), series(rows, _CALLERS, dashed, dashed=True)]
+
     return Section(
         suite="concurrency",
         title="Concurrency",
@@ -50,23 +54,8 @@ def run(bench: Bench) -> Section:
         measures=[_TOTAL, _EACH, _WALL, _LATEST, _TOGETHER],
         rows=rows,
         charts=[
-            Chart(
-                title="Total and per-caller rate",
-                sentence=_gain(totals),
-                x_label="callers",
-                x_scale="log",
-                series=[series(rows, _CALLERS, _TOTAL), series(rows, _CALLERS, _EACH, dashed=True)],
-            ),
-            Chart(
-                title="Wall time",
-                sentence=verdict,
-                x_label="callers",
-                x_scale="log",
-                series=[
-                    series(rows, _CALLERS, _WALL),
-                    series(rows, _CALLERS, _LATEST, dashed=True),
-                ],
-            ),
+            log_chart("Total and per-caller rate", _gain(totals), "callers", *lines(_TOTAL, _EACH)),
+            log_chart("Wall time", verdict, "callers", *lines(_WALL, _LATEST)),
         ],
         headlines=headline(_TOTAL, total, f"{callers:.0f} at once"),
         findings=[Finding(code="queues", text=verdict)] if queues else [],

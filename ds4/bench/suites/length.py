@@ -1,14 +1,15 @@
 """How the first token and the rates change as the prompt grows."""
 
-from ds4.bench.bench import Bench
-from ds4.bench.exchange import Reply
-from ds4.bench.report import Chart, Headline, Row, Section
+from ds4.bench.client.exchange import TimedReply
+from ds4.bench.harness.bench import Bench
+from ds4.bench.report import Headline, Row, Section
 from ds4.bench.suites.tables import (
     DECODE,
     FIRST_TOKEN,
     PREFILL,
     PROMPT,
     headline,
+    log_chart,
     medians,
     points,
     series,
@@ -26,6 +27,7 @@ def run(bench: Bench) -> Section:
     first = series(rows, PROMPT, FIRST_TOKEN)
     decode = series(rows, PROMPT, DECODE, "right", dashed=True)
     prefill = series(rows, PROMPT, PREFILL)
+    trends = f"{trend('The first token', first)} {trend('Decode', decode)}"
     return Section(
         suite="length",
         title="Prompt length",
@@ -35,20 +37,8 @@ def run(bench: Bench) -> Section:
         measures=[*_FRESH, *(variant(measure, "warmed") for measure in _WARMED)],
         rows=rows,
         charts=[
-            Chart(
-                title="First token and decode rate",
-                sentence=f"{trend('The first token', first)} {trend('Decode', decode)}",
-                x_label="prompt tokens",
-                x_scale="log",
-                series=[first, decode],
-            ),
-            Chart(
-                title="Prefill rate",
-                sentence=trend("Prefill", prefill),
-                x_label="prompt tokens",
-                x_scale="log",
-                series=[prefill],
-            ),
+            log_chart("First token and decode rate", trends, "prompt tokens", first, decode),
+            log_chart("Prefill rate", trend("Prefill", prefill), "prompt tokens", prefill),
         ],
         headlines=_headlines(rows),
     )
@@ -56,7 +46,7 @@ def run(bench: Bench) -> Section:
 
 def _measure(bench: Bench, tokens: int) -> Row:
     bench.announce(f"prompt length: {tokens:,} tokens")
-    fresh: list[Reply] = []
+    fresh: list[TimedReply] = []
     for _ in range(bench.plan.repeats):
         prompt = bench.chat(tokens, bench.plan.reply_tokens)
         fresh += bench.fresh(prompt)

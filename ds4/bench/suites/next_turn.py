@@ -3,28 +3,35 @@
 import time
 from dataclasses import replace
 
-from ds4.bench.bench import Bench
-from ds4.bench.exchange import Prompt, Reply, user
+from ds4.bench.client.exchange import Prompt, TimedReply, user
 from ds4.bench.figures import show
-from ds4.bench.report import Chart, Row, Section, Unit
-from ds4.bench.suites.tables import CACHED, FIRST_TOKEN, NO_FIGURES, PROMPT, medians, series
+from ds4.bench.harness.bench import Bench
+from ds4.bench.report import Row, Section, Unit
+from ds4.bench.suites.tables import (
+    CACHED,
+    FIRST_TOKEN,
+    NO_FIGURES,
+    PROMPT,
+    bar_chart,
+    medians,
+)
 
 _QUESTION = "Sum up these notes in one paragraph."
 _MEASURES = (FIRST_TOKEN, PROMPT, CACHED)
 
 
-def follow_up(prompt: Prompt, reply: Reply) -> Prompt:
+def follow_up(prompt: Prompt, reply: TimedReply) -> Prompt:
     """The next turn as a chat app sends it: with the answer, and without the reasoning."""
     assert not isinstance(prompt.content, str)
     answer = {"role": "assistant", "content": reply.answer}
-    # A few tokens, as the first may be a marker that shows no text.
+    # It asks for a few tokens, as the first may be a marker that shows no text.
     return replace(prompt, content=(*prompt.content, answer, *user("Go on.")), max_tokens=4)
 
 
 def run(bench: Bench) -> Section:
     pause = bench.plan.pause_seconds
-    openings: list[Reply] = []
-    seconds: dict[float, list[Reply]] = {0: [], pause: []}
+    openings: list[TimedReply] = []
+    seconds: dict[float, list[TimedReply]] = {0: [], pause: []}
     for _ in range(bench.plan.repeats):
         for wait, replies in seconds.items():
             bench.announce(f"next turn: {'after a pause' if wait else 'at once'}")
@@ -38,7 +45,6 @@ def run(bench: Bench) -> Section:
         Row(label="next, at once", values=medians(seconds[0], *_MEASURES)),
         Row(label="next, after a pause", values=medians(seconds[pause], *_MEASURES)),
     ]
-    labels = [row.label for row in rows]
     cut = any(reply.finish_reason == "length" for reply in openings)
     return Section(
         suite="next-turn",
@@ -50,23 +56,13 @@ def run(bench: Bench) -> Section:
         measures=list(_MEASURES),
         rows=rows,
         charts=[
-            Chart(
-                title="First token",
-                sentence=_waits(rows),
-                categories=labels,
-                series=[series(rows, None, FIRST_TOKEN)],
-            ),
-            Chart(
-                title="Cached tokens",
-                sentence=_reuse(rows),
-                categories=labels,
-                series=[series(rows, None, PROMPT), series(rows, None, CACHED)],
-            ),
+            bar_chart("First token", _waits(rows), rows, FIRST_TOKEN),
+            bar_chart("Cached tokens", _reuse(rows), rows, PROMPT, CACHED),
         ],
     )
 
 
-def _open(bench: Bench) -> tuple[Prompt, Reply] | None:
+def _open(bench: Bench) -> tuple[Prompt, TimedReply] | None:
     """A first turn with an answer. It thinks, unless the thinking uses up the limit."""
     plan = bench.plan
     for think in (True, False):

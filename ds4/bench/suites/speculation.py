@@ -1,16 +1,16 @@
 """Decode on tasks that suit drafting badly and well, the first request apart from its repeat."""
 
-from ds4.bench import tasks
-from ds4.bench.bench import Bench
-from ds4.bench.exchange import Prompt, Reply, user
+from ds4.bench.client.exchange import Prompt, TimedReply, user
 from ds4.bench.figures import number, show
-from ds4.bench.report import Chart, Measure, Row, Section
+from ds4.bench.harness.bench import Bench
+from ds4.bench.report import Measure, Row, Section
+from ds4.bench.suites import tasks
 from ds4.bench.suites.tables import (
     DECODE,
     GENERATED,
     NO_FIGURES,
+    bar_chart,
     medians,
-    series,
     variant,
     variants,
 )
@@ -31,17 +31,9 @@ def run(bench: Bench) -> Section:
         measures=[GENERATED, DECODE, _DRAFTED, *_WARMED],
         rows=rows,
         charts=[
-            Chart(
-                title="Decode by task",
-                sentence=_against_prose(rows),
-                categories=list(_TASKS),
-                series=[series(rows, None, DECODE), series(rows, None, _WARMED[0])],
-            ),
-            Chart(
-                title="Tokens that came from drafts",
-                sentence=_most_drafted(rows),
-                categories=list(_TASKS),
-                series=[series(rows, None, _DRAFTED), series(rows, None, _WARMED[1])],
+            bar_chart("Decode by task", _against_prose(rows), rows, DECODE, _WARMED[0]),
+            bar_chart(
+                "Tokens that came from drafts", _most_drafted(rows), rows, _DRAFTED, _WARMED[1]
             ),
         ],
     )
@@ -49,8 +41,8 @@ def run(bench: Bench) -> Section:
 
 def _measure(bench: Bench, task: str) -> Row:
     bench.announce(f"speculation: {task}")
-    firsts: list[Reply] = []
-    repeats: list[Reply] = []
+    firsts: list[TimedReply] = []
+    repeats: list[TimedReply] = []
     for _ in range(bench.plan.repeats):
         prompt = Prompt(user(_TASKS[task]()), 2 * bench.plan.reply_tokens, ignore_eos=False)
         firsts += bench.fresh(prompt)

@@ -1,10 +1,16 @@
 """One long generation, with what the server uses while it runs."""
 
-from ds4.bench.bench import Bench
+from ds4.bench.client.process import Sample, sampling
 from ds4.bench.figures import median, show
-from ds4.bench.process import Sample, sampling
+from ds4.bench.harness.bench import Bench
 from ds4.bench.report import Chart, Measure, Row, Section, Series
-from ds4.bench.suites.tables import DECODE, GENERATED, TOTAL, headline, medians
+from ds4.bench.suites.tables import (
+    DECODE,
+    GENERATED,
+    TOTAL,
+    headline,
+    medians,
+)
 
 # Each key is the attribute of Sample that holds the figure.
 _CPU = Measure(key="cpu_percent", label="CPU", unit="%")

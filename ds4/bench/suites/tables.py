@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from ds4.bench.exchange import Reply
+from ds4.bench.client.exchange import TimedReply
 from ds4.bench.figures import median, show
-from ds4.bench.report import Headline, Measure, Row, Series
+from ds4.bench.report import Chart, Headline, Measure, Row, Series
 
 NO_FIGURES = "No request gave a figure."
 
-# Each key is the attribute of Reply that holds the figure.
+# Each key is the attribute of TimedReply that holds the figure.
 PROMPT = Measure(key="prompt_tokens", label="Prompt", unit="tokens")
 CACHED = Measure(key="cached_tokens", label="Cached", unit="tokens")
 GENERATED = Measure(key="completion_tokens", label="Generated", unit="tokens")
@@ -21,7 +21,7 @@ DECODE = Measure(key="decode_rate", label="Decode", unit="tok/s", better="higher
 WALL_RATE = Measure(key="wall_rate", label="Generation", unit="tok/s", better="higher")
 
 
-def medians(replies: Sequence[Reply], *measures: Measure) -> dict[str, float | None]:
+def medians(replies: Sequence[TimedReply], *measures: Measure) -> dict[str, float | None]:
     return {m.key: median(getattr(reply, m.key) for reply in replies) for m in measures}
 
 
@@ -51,18 +51,22 @@ def series(
     return Series(label=y.label, unit=y.unit, points=points(rows, x, y), axis=axis, dashed=dashed)
 
 
+def log_chart(title: str, sentence: str, x_label: str, *lines: Series) -> Chart:
+    return Chart(title=title, sentence=sentence, x_label=x_label, x_scale="log", series=[*lines])
+
+
+def bar_chart(title: str, sentence: str, rows: Sequence[Row], *measures: Measure) -> Chart:
+    """A group of bars for each row, with one bar for each measure."""
+    bars = [series(rows, None, measure) for measure in measures]
+    return Chart(title=title, sentence=sentence, categories=[r.label for r in rows], series=bars)
+
+
 def trend(subject: str, line: Series) -> str:
     """A sentence on how a series changes from the shortest prompt to the longest."""
-    if not line.points:
-        return f"{subject} was not measured."
-    start, end = (f"{show(y, line.unit)} at {x:,.0f} tokens" for x, y in _ends(line))
-    if len(line.points) == 1:
-        return f"{subject} is {start}."
-    return f"{subject} goes from {start} to {end}."
-
-
-def _ends(line: Series) -> tuple[tuple[float, float], tuple[float, float]]:
-    return line.points[0], line.points[-1]
+    places = [f"{show(y, line.unit)} at {x:,.0f} tokens" for x, y in line.points]
+    if len(places) > 1:
+        return f"{subject} goes from {places[0]} to {places[-1]}."
+    return f"{subject} is {places[0]}." if places else f"{subject} was not measured."
 
 
 def headline(measure: Measure, value: float | None, detail: str) -> list[Headline]:

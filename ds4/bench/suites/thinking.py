@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from ds4.bench.bench import Bench
-from ds4.bench.exchange import Reply
+from ds4.bench.client.exchange import TimedReply
 from ds4.bench.figures import show
+from ds4.bench.harness.bench import Bench
 from ds4.bench.report import Chart, Finding, Row, Section
 from ds4.bench.suites.tables import (
     DECODE,
@@ -21,8 +21,8 @@ _MEASURES = (TOTAL, GENERATED, DECODE, FIRST_TOKEN)
 
 
 def run(bench: Bench) -> Section:
-    on: list[Reply] = []
-    off: list[Reply] = []
+    on: list[TimedReply] = []
+    off: list[TimedReply] = []
     limit = bench.plan.thinking_tokens
     for _ in range(bench.plan.repeats):
         for think, replies in ((True, on), (False, off)):
@@ -63,7 +63,7 @@ def _cost(on: Row, off: Row) -> str:
     return f"The reply takes {spent(on)} with thinking on, and {spent(off)} with it off."
 
 
-def _idle_switch(on: list[Reply], off: list[Reply]) -> list[Finding]:
+def _idle_switch(on: list[TimedReply], off: list[TimedReply]) -> list[Finding]:
     thought_on, thought_off = (any(reply.thought for reply in each) for each in (on, off))
     if not on or not off or thought_on != thought_off:
         return []

@@ -3,11 +3,11 @@
 import re
 from dataclasses import replace
 
-from ds4.bench.bench import Bench
-from ds4.bench.client import Client
+from ds4.bench.client.client import Client
+from ds4.bench.client.exchange import Failure, Prompt, TimedReply, user
 from ds4.bench.errors import BenchError
-from ds4.bench.exchange import Failure, Prompt, Reply, user
 from ds4.bench.figures import printable, show
+from ds4.bench.harness.bench import Bench
 from ds4.bench.report import Finding
 
 _CANARY = Prompt(user("What is the capital of France?"), 48, ignore_eos=False)
@@ -19,7 +19,7 @@ _REPLAY_SPEEDUP = 1.5
 _REPLAY_TRIALS = 3
 
 
-def greet(client: Client, listed_models: list[str]) -> Reply | None:
+def greet(client: Client, listed_models: list[str]) -> TimedReply | None:
     """Finds the form of request that the server takes, which also gets it to load its model.
 
     No model is named unless the server insists: mlx_lm.server lists every model on the disk,
@@ -42,7 +42,7 @@ def greet(client: Client, listed_models: list[str]) -> Reply | None:
 
 
 def canary(bench: Bench) -> list[Finding]:
-    """Asks a question with a known answer: a broken engine can be very fast."""
+    """Asks a question with a known answer, because a broken engine can be very fast."""
     bench.announce("known-answer check")
     reply = bench.send(_CANARY, "check")
     if reply and reply.thought and reply.finish_reason == "length":
@@ -65,7 +65,8 @@ def canary(bench: Bench) -> list[Finding]:
 def replay(bench: Bench) -> list[Finding]:
     """Catches a server that drafts from its earlier responses.
 
-    A prompt cache speeds up only the first token. Noise may speed up one repeat, but not each.
+    A repeated request must decode faster in every trial, which neither noise nor a prompt cache
+    would cause.
     """
     bench.announce("replay check")
     for _ in range(_REPLAY_TRIALS):
@@ -74,7 +75,7 @@ def replay(bench: Bench) -> list[Finding]:
         first, again = (reply.decode_rate if reply else None for reply in replies)
         if not first or not again or again < _REPLAY_SPEEDUP * first:
             return []
-    bench.ledger.replays = True
+    bench.reply_log.replays = True
     text = (
         f"The server replays history: it decoded a reply at {show(first, 'tok/s')} the first"
         f" time and at {show(again, 'tok/s')} when asked again. Only first replies give headline"

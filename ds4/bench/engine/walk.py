@@ -6,7 +6,7 @@ from typing import cast
 
 import mlx.core as mx
 
-from ds4.bench.sweep import Frontier
+from ds4.bench.engine.sweep import Frontier
 from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span
 from ds4.model.state.cache import SequenceCache

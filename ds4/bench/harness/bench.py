@@ -1,24 +1,24 @@
-"""What a suite works with: it sizes unique prompts, sends them, and keeps the ledger."""
+"""What a suite works with: it sizes unique prompts, sends them, and logs the replies."""
 
 from collections.abc import Callable
 from typing import Literal
 
 from ds4.bench import prose
-from ds4.bench.client import Client
-from ds4.bench.exchange import Failure, Prompt, Reply, user
-from ds4.bench.ledger import Ledger
-from ds4.bench.plan import Plan
+from ds4.bench.client.client import Client
+from ds4.bench.client.exchange import Failure, Prompt, TimedReply, user
+from ds4.bench.harness.plan import Plan
+from ds4.bench.harness.reply_log import ReplyLog
 
 _CALIBRATION_CHARACTERS = 400
 
 
 class Bench:
     def __init__(
-        self, client: Client, plan: Plan, ledger: Ledger, announce: Callable[[str], None]
+        self, client: Client, plan: Plan, reply_log: ReplyLog, announce: Callable[[str], None]
     ) -> None:
         self.client = client
         self.plan = plan
-        self.ledger = ledger
+        self.reply_log = reply_log
         self.announce = announce
         """Tells the user what is being measured now."""
         self._heads: dict[bool, int] = {}
@@ -42,31 +42,31 @@ class Bench:
     def completion(self, tokens: int, max_tokens: int) -> Prompt:
         return Prompt(self._text(tokens, prose.story_request() + "\n\nOnce"), max_tokens)
 
-    def fresh(self, *prompts: Prompt) -> list[Reply]:
+    def fresh(self, *prompts: Prompt) -> list[TimedReply]:
         """Sends unique prompts at the same moment. Returns only replies fit to give a figure."""
         heads = [self._head(prompt.think) if prompt.is_chat else 0 for prompt in prompts]
         replies = []
         for head, outcome in zip(heads, self.client.send(prompts), strict=True):
             if isinstance(outcome, Failure):
-                self.ledger.add_failure(outcome)
-            elif problem := self.ledger.staleness(outcome, head):
-                self.ledger.add(outcome, "stale", problem)
+                self.reply_log.add_failure(outcome)
+            elif problem := self.reply_log.staleness(outcome, head):
+                self.reply_log.add(outcome, "stale", problem)
             else:
-                self.ledger.add(outcome, "fresh")
+                self.reply_log.add(outcome, "fresh")
                 replies.append(outcome)
         return replies
 
-    def send(self, prompt: Prompt, standing: Literal["warmed", "check"]) -> Reply | None:
-        """For a request that the server's caches are allowed to help."""
+    def send(self, prompt: Prompt, standing: Literal["warmed", "check"]) -> TimedReply | None:
+        """Sends a prompt that the server may have cached. Returns None if it failed."""
         [outcome] = self.client.send([prompt])
         if isinstance(outcome, Failure):
-            self.ledger.add_failure(outcome)
+            self.reply_log.add_failure(outcome)
             return None
-        self.ledger.add(outcome, standing)
+        self.reply_log.add(outcome, standing)
         return outcome
 
     def _head(self, think: bool) -> int:
-        """The size of the smallest chat: no fixed head of the template can be longer."""
+        """The tokens of the smallest chat, which bound the template's fixed opening."""
         if think not in self._heads and (reply := self.send(Prompt(user("?"), 1, think), "check")):
             self._heads[think] = reply.prompt_tokens
         return self._heads.get(think, 0)

@@ -1,77 +1,16 @@
 """Sends prompts to an OpenAI-compatible server, and times what comes back."""
 
 import asyncio
-import ipaddress
 import json
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import httpx2
-from pydantic import JsonValue, ValidationError
+from pydantic import ValidationError
 
-from ds4.bench.errors import BenchError
-from ds4.bench.exchange import Failure, Prompt, Reply
-from ds4.bench.stream import Chunk, Stream, Usage, error_text
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    root: httpx2.URL
-    """What comes before /v1."""
-    api_key: str | None = field(default=None, repr=False)
-
-    @classmethod
-    def parse(cls, url: str, api_key: str | None = None) -> "Endpoint":
-        """Takes the address as people paste it: bare, with /v1, or with a whole route."""
-        try:
-            parsed = httpx2.URL(url.strip() if "://" in url else f"http://{url.strip()}")
-        except httpx2.InvalidURL as error:
-            raise BenchError(f"{url!r} is not a URL: {error}") from error
-        if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
-            raise BenchError(f"{url!r} is not an http or https URL")
-        if api_key and not (api_key.isascii() and api_key.isprintable()):
-            raise BenchError("the API key holds a character that cannot go in a header")
-        path = parsed.path.rstrip("/")
-        for suffix in ("/completions", "/chat", "/v1"):
-            path = path.removesuffix(suffix)
-        return cls(parsed.copy_with(path=path + "/", query=None, fragment=None), api_key)
-
-    def __str__(self) -> str:
-        return str(self.root.copy_with(userinfo=b"")).rstrip("/")
-
-    @property
-    def is_local(self) -> bool:
-        try:
-            address = ipaddress.ip_address(self.root.host)
-        except ValueError:
-            return self.root.host == "localhost"
-        return address.is_loopback or address.is_unspecified
-
-    @property
-    def port(self) -> int:
-        return self.root.port or (443 if self.root.scheme == "https" else 80)
-
-    @property
-    def headers(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
-
-    def connect(self) -> httpx2.Client:
-        """For the routes that are not timed."""
-        return httpx2.Client(
-            base_url=self.root, headers=self.headers, timeout=5, trust_env=not self.is_local
-        )
-
-
-def lookup(http: httpx2.Client, route: str, *keys: str) -> JsonValue:
-    """A value in a route's JSON, or None: not every server has every route."""
-    try:
-        value: JsonValue = http.get(route).raise_for_status().json()
-    except (httpx2.HTTPError, ValueError):
-        return None
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
+from ds4.bench.client.endpoint import Endpoint
+from ds4.bench.client.exchange import Failure, Prompt, TimedReply
+from ds4.bench.client.stream import Chunk, Stream, Usage, error_text
 
 
 class Client:
@@ -98,20 +37,19 @@ class Client:
         self._loop.run(self._http.aclose())
         self._loop.close()
 
-    def send(self, prompts: Sequence[Prompt]) -> list[Reply | Failure]:
+    def send(self, prompts: Sequence[Prompt]) -> list[TimedReply | Failure]:
         """Sends all at the same moment, and waits for all."""
         return self._loop.run(self._send(prompts))
 
-    async def _send(self, prompts: Sequence[Prompt]) -> list[Reply | Failure]:
+    async def _send(self, prompts: Sequence[Prompt]) -> list[TimedReply | Failure]:
         streams = await asyncio.gather(*map(self._stream, prompts))
-        outcomes: list[Reply | Failure] = []
-        for prompt, stream in zip(prompts, streams, strict=True):
-            if isinstance(stream, Failure):
-                outcomes.append(stream)
-            else:
-                usage = stream.usage or await self._recount(prompt, stream)
-                outcomes.append(usage if isinstance(usage, Failure) else stream.reply(usage))
-        return outcomes
+        return [await self._outcome(*pair) for pair in zip(prompts, streams, strict=True)]
+
+    async def _outcome(self, prompt: Prompt, stream: Stream | Failure) -> TimedReply | Failure:
+        if isinstance(stream, Failure):
+            return stream
+        usage = stream.usage or await self._recount(prompt, stream)
+        return usage if isinstance(usage, Failure) else stream.reply(usage)
 
     async def _stream(self, prompt: Prompt) -> Stream | Failure:
         sent_at = time.perf_counter()
@@ -127,7 +65,7 @@ class Client:
         return stream
 
     async def _recount(self, prompt: Prompt, stream: Stream) -> Usage | Failure:
-        """Chunks are not tokens, so the same greedy request is sent unstreamed for its usage."""
+        """Gets the token counts that a stream lacked, by sending its request again unstreamed."""
         self.recounted = True
         lines = await self._post(prompt)
         if isinstance(lines, Failure):

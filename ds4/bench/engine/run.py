@@ -4,9 +4,9 @@ import logging
 from collections.abc import Iterator
 
 from ds4.bench import prose
+from ds4.bench.engine.sweep import Frontier, Sweep
+from ds4.bench.engine.walk import walk
 from ds4.bench.errors import BenchError
-from ds4.bench.sweep import Frontier, Sweep
-from ds4.bench.walk import walk
 from ds4.chat.conversation import Chat, Message
 from ds4.chat.format import ChatFormat
 from ds4.engine.host import Host
@@ -18,12 +18,12 @@ from ds4.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# More than a token of the made-up prose can span.
+# No token of the made-up prose is this long on average, so there is always enough text.
 _CHARACTERS_PER_TOKEN = 8
 
 
 def run_sweep(settings: Settings, sweep: Sweep) -> Iterator[Frontier]:
-    """Bad input raises here. The work is done as the rows are read."""
+    """Loads the model and checks the input at once. Each row is measured as it is read."""
     path = sweep.prompt_file or sweep.chat_prompt_file
     text = read_prompt(path) if path else None
     host = Host()

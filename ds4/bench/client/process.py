@@ -7,15 +7,17 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-from ds4.bench.client import Endpoint, lookup
+from ds4.bench.client.endpoint import Endpoint, lookup
 
 # Positions in macOS's struct rusage_info_v4, read as 64-bit words.
 _FOOTPRINT, _PEAK_FOOTPRINT = 9, 30
+_GPU_BYTES = ("health", "memory", "gpu_bytes")
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Sample:
 def listener(endpoint: Endpoint) -> psutil.Process | None:
     if not endpoint.is_local:
         return None
-    # One process at a time, as the system-wide table needs root on macOS.
+    # Each process is asked in turn, because the system-wide table needs root on macOS.
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             for socket in process.net_connections("tcp"):
@@ -49,55 +51,44 @@ def peak_memory(pid: int) -> int | None:
 
 @contextlib.contextmanager
 def sampling(endpoint: Endpoint, interval: float) -> Iterator[list[Sample]]:
-    """Fills the list from another thread for as long as the block runs."""
+    """Yields a list, to which another thread adds a sample each `interval` seconds of the block."""
     samples: list[Sample] = []
-    process = listener(endpoint)
-    done = threading.Event()
+    family, done = _family(listener(endpoint)), threading.Event()
 
     def watch() -> None:
-        # Ollama and others run the model in a child process.
-        family = _family(process)
-        with endpoint.connect() as http:
-            has_gpu = lookup(http, "health", "memory", "gpu_bytes") is not None
-            started = then = time.perf_counter()
-            before = _usage(family)
-            ready.set()
-            while not done.wait(interval):
-                now, used = time.perf_counter(), _usage(family)
-                cpu = 100 * (used[0] - before[0]) / (now - then) if used and before else None
-                gpu = lookup(http, "health", "memory", "gpu_bytes") if has_gpu else None
-                memory = used[1] if used else None
-                samples.append(
-                    Sample(now - started, cpu, memory, gpu if isinstance(gpu, int) else None)
-                )
-                then, before = now, used
+        while not done.wait(interval):
+            gpu = lookup(http, *_GPU_BYTES) if has_gpu else None
+            seconds = time.perf_counter() - started
+            cpu, memory = _usage(family)
+            samples.append(Sample(seconds, cpu, memory, gpu if isinstance(gpu, int) else None))
 
-    ready = threading.Event()
-    thread = threading.Thread(target=watch, name="ds4-bench sampler", daemon=True)
-    thread.start()
-    ready.wait(10)
-    try:
-        yield samples
-    finally:
-        done.set()
-        thread.join()
+    with endpoint.connect() as http, ThreadPoolExecutor() as pool:
+        has_gpu = lookup(http, *_GPU_BYTES) is not None
+        _usage(family)  # psutil measures CPU use from one call to the next.
+        started = time.perf_counter()
+        pool.submit(watch)
+        try:
+            yield samples
+        finally:
+            done.set()
 
 
 def _family(process: psutil.Process | None) -> list[psutil.Process]:
+    """The process and its children, since Ollama and others run the model in a child."""
     try:
         return [process, *process.children(recursive=True)] if process else []
     except psutil.Error:
         return []
 
 
-def _usage(family: list[psutil.Process]) -> tuple[float, int] | None:
-    """CPU seconds so far, and memory now."""
+def _usage(family: list[psutil.Process]) -> tuple[float, int] | tuple[None, None]:
+    """CPU use in percent of a core, and memory in bytes."""
     try:
-        seconds = sum(sum(process.cpu_times()[:2]) for process in family)
+        percent = sum(process.cpu_percent() for process in family)
         memory = sum(_rusage(each.pid, _FOOTPRINT) or each.memory_info().rss for each in family)
     except psutil.Error:
-        return None
-    return (seconds, memory) if family else None
+        return None, None
+    return (percent, memory) if family else (None, None)
 
 
 def _rusage(pid: int, position: int) -> int | None:

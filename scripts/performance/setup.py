@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import mlx.core as mx
 from tokenizers import Tokenizer
 
-from ds4.bench.client import Client
+from ds4.bench.client.client import Client
 from ds4.bench.launch import ds4_command, launch
 from scripts.performance import models
 from scripts.performance.peer import Peer
@@ -52,16 +51,12 @@ SMOKE = Sizes(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stage:
+class Setup:
     work: Path
     sizes: Sizes
     threads: int
     chosen_model: Path | None
     llama_python: str | None
-
-    @property
-    def has_metal(self) -> bool:
-        return mx.metal.is_available()
 
     @property
     def model(self) -> Path:

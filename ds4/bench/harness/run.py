@@ -1,16 +1,19 @@
 """One run against one server: the checks, the suites, and the report of both."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
 
-from ds4.bench import checks, machine
-from ds4.bench.bench import Bench
-from ds4.bench.client import Client, Endpoint, lookup
+from pydantic import TypeAdapter
+
+from ds4.bench import machine
+from ds4.bench.client.client import Client
+from ds4.bench.client.endpoint import Endpoint, lookup
 from ds4.bench.figures import printable
-from ds4.bench.ledger import Ledger
-from ds4.bench.plan import Plan
+from ds4.bench.harness import checks
+from ds4.bench.harness.bench import Bench
+from ds4.bench.harness.plan import Plan
+from ds4.bench.harness.reply_log import ReplyLog
 from ds4.bench.report import Finding, Report, Section
 from ds4.bench.suites import SUITES
 
@@ -28,8 +31,8 @@ def run_suites(
     created = datetime.now().astimezone().isoformat(timespec="seconds")
     hardware = machine.describe()
     sections: list[Section] = []
-    ledger = Ledger(folder)
-    bench = Bench(client, plan, ledger, lambda text: progress(len(sections), text))
+    reply_log = ReplyLog(folder)
+    bench = Bench(client, plan, reply_log, lambda text: progress(len(sections), text))
 
     bench.announce("first request")
     listed = _models(client.endpoint)
@@ -39,10 +42,10 @@ def run_suites(
         bench.calibrate()
         findings += checks.replay(bench)
         for name in suites:
-            ledger.suite = name
+            reply_log.suite = name
             sections.append(SUITES[name](bench))
-        ledger.suite = "checks"
-        # Again, because load can corrupt a cache that was sound at the start.
+        reply_log.suite = "checks"
+        # The check is repeated, because load can corrupt a cache that was sound at the start.
         known = {finding.code for finding in findings}
         findings += [finding for finding in checks.canary(bench) if finding.code not in known]
     except KeyboardInterrupt:
@@ -63,11 +66,11 @@ def run_suites(
             "suites": list(suites),
             "temperature": 0,
             "timeout": client.deadline,
-            **{k: list(v) if isinstance(v, tuple) else v for k, v in asdict(plan).items()},
+            **TypeAdapter(Plan).dump_python(plan, mode="json"),
         },
-        findings=findings + ledger.findings() + checks.limitations(client),
+        findings=findings + reply_log.findings() + checks.limitations(client),
         sections=sections,
-        requests=ledger.requests,
+        requests=reply_log.requests,
     )
 
 

@@ -2,7 +2,7 @@
 
 from pydantic import AliasChoices, BaseModel, Field, JsonValue, NonNegativeInt
 
-from ds4.bench.exchange import Reply
+from ds4.bench.client.exchange import TimedReply
 
 
 class _PromptDetails(BaseModel):
@@ -96,12 +96,12 @@ class Stream:
         both_cut = self.finish_reason == whole.choices[0].finish_reason == "length"
         return both_cut or whole.choices[0].answer.strip() == self._answer.strip()
 
-    def reply(self, usage: Usage) -> Reply:
+    def reply(self, usage: Usage) -> TimedReply:
         moments = [at for at, choice in self._choices if choice.answer or choice.reasoning]
         details = usage.prompt_tokens_details or _PromptDetails()
         cached = self._timings.cache_n if details.cached_tokens is None else details.cached_tokens
         opening = self._chunks[0][1]
-        return Reply(
+        return TimedReply(
             sent_at=self._sent_at,
             first_at=min(moments, default=self._ended_at),
             last_at=max(moments, default=self._ended_at),

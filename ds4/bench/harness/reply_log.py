@@ -3,7 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
-from ds4.bench.exchange import Failure, Reply
+from ds4.bench.client.exchange import Failure, TimedReply
 from ds4.bench.figures import printable
 from ds4.bench.report import Finding, Request, Standing
 
@@ -14,7 +14,7 @@ _PHRASE_WORDS = 6
 _LOOP_SHARE = 0.6
 
 
-class Ledger:
+class ReplyLog:
     def __init__(self, folder: Path) -> None:
         self.requests: list[Request] = []
         self.suite = "checks"
@@ -25,7 +25,7 @@ class Ledger:
         self._buffered = 0
         self._looped = 0
 
-    def staleness(self, reply: Reply, head_tokens: int) -> str | None:
+    def staleness(self, reply: TimedReply, head_tokens: int) -> str | None:
         """Why a reply to a unique prompt does not count as fresh, if it does not."""
         if (reply.cached_tokens or 0) > head_tokens + CHANCE_TOKENS:
             return "the server had more of the prompt cached than the template's fixed head"
@@ -37,7 +37,7 @@ class Ledger:
             return "the reply repeats earlier ones, from which the server may have drafted it"
         return None
 
-    def add(self, reply: Reply, standing: Standing, problem: str | None = None) -> None:
+    def add(self, reply: TimedReply, standing: Standing, problem: str | None = None) -> None:
         phrases = _phrases(reply)
         self._phrases.update(phrases)
         if standing == "fresh" and reply.drafted_tokens:
@@ -96,6 +96,6 @@ class Ledger:
         return Counter(each.problem for each in self.requests if each.standing == standing)
 
 
-def _phrases(reply: Reply) -> list[tuple[str, ...]]:
+def _phrases(reply: TimedReply) -> list[tuple[str, ...]]:
     words = f"{reply.reasoning} {reply.answer}".split()
     return [tuple(words[i : i + _PHRASE_WORDS]) for i in range(len(words) - _PHRASE_WORDS + 1)]

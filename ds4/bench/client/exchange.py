@@ -31,7 +31,7 @@ def user(text: str) -> tuple[Message, ...]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reply:
+class TimedReply:
     """Times are on the client's clock. Counts are the server's, from `usage`."""
 
     sent_at: float
@@ -39,7 +39,7 @@ class Reply:
     last_at: float
     ended_at: float
     chunks: int
-    """Those that carried text."""
+    """How many of the stream's chunks carried text."""
     answer: str
     reasoning: str
     finish_reason: str | None
@@ -105,6 +105,6 @@ class Reply:
 @dataclass(frozen=True)
 class Failure:
     kind: Literal["refused", "broken", "deadline", "unparsed"]
-    """Refused is a 4xx status. Unparsed is the benchmark's fault, and not the server's."""
+    """A 4xx status is "refused". A reply that ds4-bench could not read is "unparsed"."""
     message: str
     body: str = ""

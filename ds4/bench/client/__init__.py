@@ -1,0 +1,1 @@
+"""Timed requests to any OpenAI-compatible server. Start at `client.py`."""

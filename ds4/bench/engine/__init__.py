@@ -1,0 +1,1 @@
+"""Engine mode: prefill and decode rates over context lengths. Start at `run.py`."""

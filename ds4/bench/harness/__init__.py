@@ -1,0 +1,1 @@
+"""Runs suites against a server, and decides which replies count. Start at `run.py`."""
