@@ -91,7 +91,9 @@ def missing(recorded, found):
 
 def _walk(value, path):
     if isinstance(value, dict):
-        kind = f"<{value['type']}>" if isinstance(value.get("type"), str) else ""
+        # A model's entry has gained Anthropic's `type`, which is no part of its fields' paths.
+        typed = isinstance(value.get("type"), str) and value["type"] != "model"
+        kind = f"<{value['type']}>" if typed else ""
         yield f"{path}{kind} is an object"
         for key, member in value.items():
             yield from _walk(member, f"{path}{kind}.{key}")
