@@ -9,9 +9,8 @@ import mlx.core as mx
 
 from ds4.cluster.link import BrokenClusterError, Link
 from ds4.cluster.share import RankRunner, find_together, prepare_together
-from ds4.engine.budget import Budget
 from ds4.errors import EngineError
-from ds4.model import device
+from ds4.model import device, memory
 from ds4.model.fit import memory_budget
 from ds4.model.forward.span import Span
 from ds4.model.state.cache import Mark, SequenceCache
@@ -29,8 +28,7 @@ class Follower:
         model, _ = prepare_together(link, source, settings, way, RankRunner)
         assert isinstance(model.runner, RankRunner)
         self._runner = model.runner
-        budget = Budget(memory_budget(settings), model.weight_bytes, self._runner.footprint)
-        device.limit_memory(budget.total, budget.scratch // 2, settings.wire_memory)
+        memory.draw(memory_budget(settings), model.weight_bytes, settings)
         self.caches: dict[int, SequenceCache] = {}
         self.marks: dict[int, Mark] = {}
         self._unnamed: list[Mark] = []
@@ -96,6 +94,7 @@ class Follower:
     def _calibrate(self) -> None:
         # Rank 0 has just led the rehearsal.
         self._runner.ops.calibrate(lambda: None)
+        memory.wire()
 
     def _rest(self, seconds: float, long_idle: bool) -> None:
         if long_idle:

@@ -1,12 +1,14 @@
-"""The one memory budget: weights, working space, live caches and checkpoints."""
+"""How one model divides its memory: weights, working space, live caches and checkpoints."""
 
 import logging
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ds4.cache.store import StoreLimits
 from ds4.errors import ModelError
 from ds4.model.fit import MB
+from ds4.model.memory import Allowance
 from ds4.model.state.cache import Footprint
 from ds4.settings import Settings
 
@@ -20,11 +22,19 @@ _MARKS = range(2, 13)
 
 @dataclass(frozen=True)
 class Budget:
-    total: int
-    weights: int
+    allowance: Allowance
     footprint: Footprint
     drafting_bytes: int = 0
     """What drafters hold for each running sequence."""
+
+    @property
+    def total(self) -> int:
+        """It falls when the process loads another model, and rises when that one closes."""
+        return self.allowance.total_bytes
+
+    @property
+    def weights(self) -> int:
+        return self.allowance.weight_bytes
 
     @property
     def scratch(self) -> int:
@@ -36,11 +46,16 @@ class Budget:
         """For live caches and checkpoints."""
         return self.total - self.weights - self.scratch
 
+    @cached_property
+    def _most_cache_bytes(self) -> int:
+        """The same with no other model loaded. Limits that cannot change later rest on this."""
+        return replace(self, allowance=replace(self.allowance, fixed=True)).room
+
     @property
     def marks(self) -> int:
         """How many marks a sequence may hold. One can run to hundreds of megabytes."""
         size = max(1, self.footprint.mark_bytes(_CONTEXT_IF_UNSTATED))
-        return min(max(self.room // 8 // size, _MARKS.start), _MARKS[-1])
+        return min(max(self._most_cache_bytes // 8 // size, _MARKS.start), _MARKS[-1])
 
     def sequence_bytes(self, tokens: int) -> int:
         """The most that a sequence of this length needs."""
@@ -58,10 +73,11 @@ class Budget:
         if own and tokens > own:
             log.warning("Context of %d tokens cut to the model's own %d", tokens, own)
             tokens = own
-        fits = bisect_right(range(1, tokens + 1), self.room, key=self.sequence_bytes)
+        fits = bisect_right(range(1, tokens + 1), self._most_cache_bytes, key=self.sequence_bytes)
         if fits < 2:
+            most = self.allowance.most_bytes
             raise ModelError(
-                f"the weights take {self.weights / MB:.0f} MB of a {self.total / MB:.0f} MB memory "
+                f"the weights take {self.weights / MB:.0f} MB of a {most / MB:.0f} MB memory "
                 "budget, which leaves no room for a cache; raise --memory-mb or use a smaller model"
             )
         if fits < tokens:
@@ -71,8 +87,10 @@ class Budget:
 
     def store_limits(self, settings: Settings, own_context: int | None) -> StoreLimits:
         if settings.checkpoint_mb is not None:
-            most = min(settings.checkpoint_mb * MB, self.room)
+            most = min(settings.checkpoint_mb * MB, self._most_cache_bytes)
             return StoreLimits(most * 2 // 3, most, self.marks)
         # An idle server should not sit on all the memory it may use under load.
-        share = min(self.room // 4, self.sequence_bytes(own_context or _CONTEXT_IF_UNSTATED))
-        return StoreLimits(share, self.room, self.marks)
+        share = min(
+            self._most_cache_bytes // 4, self.sequence_bytes(own_context or _CONTEXT_IF_UNSTATED)
+        )
+        return StoreLimits(share, self._most_cache_bytes, self.marks)

@@ -16,7 +16,7 @@ from ds4.engine.host import Host
 from ds4.engine.loop import StepLoop
 from ds4.kernels.reference_sampling import Draw
 from ds4.kernels.verdict import Verdict
-from ds4.model import device
+from ds4.model import device, memory
 from ds4.model.fit import MB
 from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span
@@ -49,20 +49,16 @@ def build_loop(
     host = host or Host()
     weights = weights_identity(source) if settings.kv_disk_space_mb else None
     device.return_freed_memory()  # What loading the tokenizer left behind.
-    model, total = host.prepare(source, settings)
+    model, most_bytes = host.prepare(source, settings)
     runner = model.runner
     drafters = load_drafters(source, runner, settings)
-    budget = Budget(
-        total,
-        model.weight_bytes + sum(drafter.weight_bytes for drafter in drafters),
-        runner.footprint,
-        sum(drafter.sequence_bytes for drafter in drafters),
-    )
+    weight_bytes = model.weight_bytes + sum(drafter.weight_bytes for drafter in drafters)
+    allowance = memory.draw(most_bytes, weight_bytes, settings)
+    budget = Budget(allowance, runner.footprint, sum(d.sequence_bytes for d in drafters))
     context = budget.context(settings.context, source.context)
-    device.limit_memory(total, budget.scratch // 2, settings.wire_memory)
     log.info(
         "Memory: %.0f MB in all, %.0f MB of weights, %.0f MB for caches; context %d tokens",
-        *(size / MB for size in (total, budget.weights, budget.room)),
+        *(size / MB for size in (budget.total, budget.weights, budget.room)),
         context,
     )
     log.info("Batches: %s", runner.packing.value)
@@ -73,6 +69,7 @@ def build_loop(
     limits = budget.store_limits(settings, source.context)
     disk = open_tier(runner, source.name, weights, settings) if weights else None
     loop = StepLoop(runner, budget, limits, disk, pace, drafting, settings)
+    memory.wire()
     return loop, Profile(
         architecture=model.architecture,
         parameters=model.parameters,
@@ -90,6 +87,7 @@ def release_thread() -> None:
     gc.collect()
     mx.synchronize()
     mx.clear_cache()
+    memory.give_back()
     mx.clear_streams()
 
 

@@ -1,8 +1,10 @@
 """The machine's memory, and the limits that MLX is given."""
 
 import ctypes
+import gc
 
 import mlx.core as mx
+import numpy as np
 import psutil
 
 from ds4.mac_settings import MacSettings, mac_settings
@@ -10,6 +12,10 @@ from ds4.mac_settings import MacSettings, mac_settings
 _MOST_POOLED_GPU = 1 << 30
 _MOST_POOLED_CPU = 32 << 20
 """The system's allocator is cheap, so a CPU gains little from a pool."""
+
+_PAGE_BYTES = 16 << 10
+_WIRED_MARGIN = 32 << 20
+_padding: list[mx.array] = []
 
 
 def has_gpu() -> bool:
@@ -30,15 +36,33 @@ def usable_memory() -> int:
     return _working_set() or psutil.virtual_memory().total * 3 // 4
 
 
-def limit_memory(budget: int, pool: int, wire: bool) -> None:
-    mx.set_cache_limit(min(pool, _MOST_POOLED_GPU if has_gpu() else _MOST_POOLED_CPU))
-    working_set = _working_set()
-    if working_set:
+def limit_memory(total_bytes: int, pool_bytes: int) -> None:
+    mx.set_cache_limit(min(pool_bytes, _MOST_POOLED_GPU if has_gpu() else _MOST_POOLED_CPU))
+    if _working_set():
         # Past this, MLX waits for queued work to free its buffers before it queues more.
-        mx.set_memory_limit(budget)
-    if wire and working_set:
-        # Wired pages are never compressed or swapped out between requests.
-        mx.set_wired_limit(min(budget, working_set))
+        mx.set_memory_limit(total_bytes)
+
+
+def wire_allocated(wanted: bool) -> None:
+    """Keeps the buffers that exist now in RAM, and none that are made later.
+
+    Wiring and unwiring buffers under load has panicked macOS kernels (mlx issue 3186). MLX wires
+    each new buffer that fits under its wired limit, so the limit must be left with no slack.
+    """
+    if _padding:
+        mx.set_wired_limit(0)
+        _padding.clear()
+    if not (wanted and _working_set()):
+        return
+    gc.collect()
+    mx.synchronize()
+    mx.clear_cache()
+    # The limit counts whole pages and MLX's heap, which the active memory leaves out.
+    mx.set_wired_limit(min(mx.get_active_memory() + _WIRED_MARGIN, _working_set()))
+    # Buffers of halving sizes, largest first, fill what is left of the margin to within a page.
+    size = _WIRED_MARGIN
+    while (size := size // 2) >= _PAGE_BYTES:
+        _padding.append(mx.array(np.zeros(size, np.uint8)))
 
 
 def release_pool() -> None:

@@ -63,11 +63,13 @@ def prepare_model(
         name = _adapt(module, source.name)
         if settings.kv_bits:
             quantize_caches(module, settings.kv_bits, source.name)
+        ops = ops or select_ops(settings)
         with explained(source):
             name = placement.shard(module, name)
-            size = _read_weights(module, name, memory_budget(settings))
-        ops = ops or select_ops(settings)
-        install_kernels(module, ops)
+            size = weight_bytes(module)
+            check_fit(name, size, memory_budget(settings))
+            install_kernels(module, ops)
+            _read_weights(module)
     return PreparedModel(
         runner=placement.probe(module, ops),
         architecture=str(source.config.get("model_type", "custom")),
@@ -84,11 +86,8 @@ def _adapt(module: nn.Module, name: str) -> str:
     return name
 
 
-def _read_weights(module: nn.Module, name: str, budget_bytes: int) -> int:
-    size = weight_bytes(module)
-    check_fit(name, size, budget_bytes)
+def _read_weights(module: nn.Module) -> None:
     # A sharded tensor is read whole and then cut, so a layer at a time keeps the peak low.
     for layer in module.layers:
         mx.eval(layer.parameters())
     mx.eval(module.parameters())
-    return size

@@ -4,7 +4,6 @@ import pytest
 from ds4.engine import admission
 from ds4.engine.chunk_sizer import ALONE_SECONDS, ChunkSizer
 from ds4.errors import ModelError
-from ds4.model import device
 from tests.support.driving import WIDE, text
 
 
@@ -29,7 +28,7 @@ def test_the_context_shrinks_to_what_fits_and_a_request_that_long_runs(drive, ar
 
 
 def test_weights_over_the_budget_are_refused_before_loading(drive, monkeypatch):
-    monkeypatch.setattr(mx, "load", lambda *args: pytest.fail("loaded"))
+    monkeypatch.setattr(mx, "eval", lambda *args: pytest.fail("read"))
     with pytest.raises(ModelError, match=r"MB of weights, and the memory budget is 1 MB"):
         drive(config={"intermediate_size": 1024}, memory_mb=1)
 
@@ -83,18 +82,6 @@ def test_chunks_shrink_with_the_context_and_the_measured_rate():
     for _ in range(30):
         pace.record(200, seconds=2)
     assert pace.chunk(ALONE_SECONDS, 1000) == 192
-
-
-@pytest.mark.parametrize(("wire", "expected"), [(True, [50 << 20]), (False, [])])
-def test_the_pool_is_capped_and_wiring_is_optional(drive, monkeypatch, wire, expected):
-    wired, limited, pooled = [], [], []
-    monkeypatch.setattr(device, "_working_set", lambda: 1 << 40)
-    monkeypatch.setattr(mx, "set_wired_limit", wired.append)
-    monkeypatch.setattr(mx, "set_memory_limit", limited.append)
-    monkeypatch.setattr(mx, "set_cache_limit", pooled.append)
-    drive(memory_mb=50, wire_memory=wire)
-    assert (wired, limited) == (expected, [50 << 20])
-    assert 0 < pooled[0] < (50 << 20) // 4
 
 
 def test_a_long_reply_leaves_no_lazy_state_behind(drive, architecture, overlap):

@@ -10,8 +10,7 @@ from ds4.bench.errors import BenchError
 from ds4.chat.conversation import Chat, Message
 from ds4.chat.format import ChatFormat
 from ds4.engine.host import Host
-from ds4.model import device
-from ds4.model.prepare import prepare_model
+from ds4.model import memory
 from ds4.model.source.tokenizer import load_tokenizer
 from ds4.prompt_file import read_prompt
 from ds4.settings import Settings
@@ -34,7 +33,8 @@ def run_sweep(settings: Settings, sweep: Sweep) -> Iterator[Frontier]:
         log.warning("%d tokens is past the model's context of %d", end, source.context)
 
     tokenizer = load_tokenizer(source)
-    runner = prepare_model(source, settings).runner
+    model, most_bytes = host.prepare(source, settings)
+    runner = model.runner
 
     if text is None:
         text = prose.passage(_CHARACTERS_PER_TOKEN * end, seed=0)
@@ -50,7 +50,7 @@ def run_sweep(settings: Settings, sweep: Sweep) -> Iterator[Frontier]:
             f" at {end:,}; use a longer file, or --ctx-max {len(tokens)}"
         )
 
-    memory = device.usable_memory()
-    device.limit_memory(memory, memory, settings.wire_memory)
+    memory.draw(most_bytes, model.weight_bytes, settings)
     host.calibrate(runner)
+    memory.wire()
     return walk(runner, tokens, frontiers, sweep.gen_tokens, settings.prefill_chunk)

@@ -1,0 +1,74 @@
+"""The process's one memory budget, which models draw on and give back."""
+
+import logging
+import threading
+from dataclasses import dataclass
+
+from ds4.model import device
+from ds4.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Allowance:
+    """One model's part of the budget."""
+
+    most_bytes: int
+    """What it may take while no other model is loaded."""
+    weight_bytes: int
+    fixed: bool
+    """Whether the user set `most_bytes`, in which case other models do not lower it."""
+    wired: bool
+
+    @property
+    def total_bytes(self) -> int:
+        """What it may take now: its weights, and an equal part of what the models leave free."""
+        if self.fixed:
+            return self.most_bytes
+        others = [other for other in _allowances.copy().values() if other is not self]
+        taken = sum(other.most_bytes if other.fixed else other.weight_bytes for other in others)
+        free_bytes = max(0, self.most_bytes - self.weight_bytes - taken)
+        return self.weight_bytes + free_bytes // (1 + sum(not other.fixed for other in others))
+
+
+_allowances: dict[threading.Thread, Allowance] = {}
+"""By the thread that runs the model."""
+_lock = threading.Lock()
+
+
+def draw(most_bytes: int, weight_bytes: int, settings: Settings) -> Allowance:
+    """Enters the calling thread's model. It is never refused for what other models hold."""
+    allowance = Allowance(
+        most_bytes=most_bytes,
+        weight_bytes=weight_bytes,
+        fixed=settings.memory_mb is not None,
+        wired=settings.wire_memory,
+    )
+    with _lock:
+        _allowances[threading.current_thread()] = allowance
+        _limit_mlx()
+    if allowance.total_bytes == weight_bytes:
+        log.warning("The loaded models leave no memory for this one's caches; close one of them")
+    return allowance
+
+
+def wire() -> None:
+    """Call it when a model has loaded, and all that MLX holds is there to stay."""
+    with _lock:
+        device.wire_allocated(any(allowance.wired for allowance in _allowances.values()))
+
+
+def give_back() -> None:
+    """Ends the calling thread's allowance, if it has one. Free the model first."""
+    with _lock:
+        _allowances.pop(threading.current_thread(), None)
+        if _allowances:
+            _limit_mlx()
+    wire()
+
+
+def _limit_mlx() -> None:
+    total = sum(allowance.total_bytes for allowance in _allowances.values())
+    weights = sum(allowance.weight_bytes for allowance in _allowances.values())
+    device.limit_memory(total, pool_bytes=max(0, total - weights) // 8)
