@@ -1,8 +1,10 @@
 import shutil
 import threading
 
+import numpy as np
 import pytest
 from huggingface_hub import constants, snapshot_download
+from safetensors.numpy import load_file, save_file
 
 from ds4.errors import ModelError
 from ds4.model.source import find
@@ -162,3 +164,14 @@ def test_weights_that_cannot_fit_are_not_downloaded(hub):
         start(Settings(model=NAME, memory_mb=2))
     assert "config.json" in hub.downloads
     assert "model.safetensors" not in hub.downloads
+
+
+def test_a_vision_tower_does_not_count_against_the_budget(hub):
+    file = hub.folder / "model.safetensors"
+    tower = {"vision_tower.blocks.0.weight": np.zeros(3 << 20, np.uint8)}
+    save_file(load_file(file) | tower, file)
+    edit_config(hub.folder, vision_config={})
+    with pytest.raises(ModelError, match="has 0 MB of weights"):
+        find_model(NAME, False, budget_bytes=1000)
+    assert "model.safetensors" not in hub.downloads
+    assert find_model(NAME, False, budget_bytes=2 << 20).weight_files

@@ -36,7 +36,10 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             name = path.partition(f"/{COMMIT}/")[2]
             body = (hub.folder / name).read_bytes()
-            if self.command == "GET":
+            if wanted := self.headers["Range"]:
+                first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+                body = body[first : last + 1]
+            elif self.command == "GET":
                 hub.downloads.append(name)
             self._send(200, body, {"X-Repo-Commit": COMMIT, "ETag": _digest(body)})
 

@@ -2,9 +2,11 @@
 
 import glob
 import logging
+import re
 from pathlib import Path
 
 from huggingface_hub import (
+    HfApi,
     errors,
     get_cached_repo_tree,
     is_offline_mode,
@@ -31,6 +33,7 @@ _SMALL_FILES = [
     "additional_chat_templates/*.jinja",
 ]
 _IGNORED = [".*", "*/*.model", "*/*.py"]
+_TOWER = re.compile(r"(^|\.)(visual|vision_\w+|audio_tower|multi_modal_projector)\.")
 
 
 def fetch(name: str, trusted: bool, budget_bytes: int | None) -> Path:
@@ -82,12 +85,23 @@ def _download(name: str, patterns: list[str], trusted: bool, budget_bytes: int |
     folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=_IGNORED))
     sizes = _listing(name, folder)
     weights = choose_weight_files(sizes, folder, name)
-    check_config(ModelSource.read(folder).config, folder, trusted)
-    check_fit(name, sum(sizes[file] for file in weights), budget_bytes)
+    config = ModelSource.read(folder).config
+    check_config(config, folder, trusted)
+    weight_bytes = sum(sizes[file] for file in weights)
+    if budget_bytes is not None and weight_bytes >= budget_bytes and "vision_config" in config:
+        weight_bytes -= sum(_tower_bytes(name, file, folder.name) for file in weights)
+    check_fit(name, weight_bytes, budget_bytes)
     if absent := [file for file in weights if not (folder / file).exists()]:
         log.info("Downloading %s (%.2f GB)", name, sum(sizes[file] for file in absent) / 1e9)
         snapshot_download(name, revision=folder.name, allow_patterns=list(map(glob.escape, absent)))
     return folder
+
+
+def _tower_bytes(name: str, file: str, revision: str) -> int:
+    """The size of a file's vision and audio weights. Only its header is fetched."""
+    tensors = HfApi().parse_safetensors_file_metadata(name, file, revision=revision).tensors
+    ranges = (tensor.data_offsets for key, tensor in tensors.items() if _TOWER.search(key))
+    return sum(end - start for start, end in ranges)
 
 
 def _listing(name: str, folder: Path) -> dict[str, int]:
