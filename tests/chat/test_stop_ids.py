@@ -54,6 +54,11 @@ def test_files_that_agree_give_no_warning():
     assert (texts(model), model.format.stop_ids.warnings) == (["<|im_end|>"], ())
 
 
+def test_more_tokens_in_the_generation_config_are_no_disagreement():
+    model = custom(TURNS, Vendor(None, "<|im_end|> <|endoftext|>"), config={"eos_token_id": 7})
+    assert (len(texts(model)), model.format.stop_ids.warnings) == (3, ())
+
+
 def test_an_unknown_name_or_id_adds_nothing_and_warns():
     model = custom(
         TURNS,

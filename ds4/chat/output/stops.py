@@ -34,8 +34,7 @@ def find_stop_ids(tokenizer: Tokenizer, vocabulary: int, turn_ends: Sequence[str
             named[source].append(id)
 
     ordered = list(dict.fromkeys(id for ids in named.values() for id in ids))
-    files = {frozenset(ids) for source, ids in named.items() if source != _TEMPLATE}
-    if len(files) > 1 or any(len(ids) < len(ordered) for ids in files):
+    if _disagree(named):
         listing = "; ".join(
             f"{source} names {', '.join(tokenizer.decode([id]) or str(id) for id in ids)}"
             for source, ids in named.items()
@@ -48,3 +47,14 @@ def find_stop_ids(tokenizer: Tokenizer, vocabulary: int, turn_ends: Sequence[str
         for id in ordered
     )
     return StopIds(tokens, frozenset(ordered), tuple(warnings))
+
+
+def _disagree(named: dict[str, list[int]]) -> bool:
+    """Whether the file that decides for other runtimes lacks a token that ends a turn.
+
+    More tokens in that file are normal, and so is the end of a document in config.json.
+    """
+    in_files = {id for source, ids in named.items() if source != _TEMPLATE for id in ids}
+    deciding = set(named.get("generation_config.json", in_files))
+    ends = {*named.get(_TEMPLATE, ()), *named.get("tokenizer_config.json", ())}
+    return bool(deciding) and not ends <= deciding
