@@ -3,12 +3,13 @@
 import atexit
 import os
 import threading
-from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, cast
 
-from ds4.chat.conversation import Chat, Message, Role, Thinking
+from ds4.chat.conversation import Chat, Message, Role
 from ds4.chat.output.deltas import Reasoning, Text
+from ds4.chat.prompt.switches import read_thinking
 from ds4.engine.request import Sampling
 from ds4.errors import RequestError
 from ds4.service.events import Finished, Output
@@ -22,7 +23,7 @@ Messages = str | Sequence[Mapping[str, str]]
 
 
 class Options(TypedDict, total=False):
-    """Per request. Sampling that is left out follows the model's generation config."""
+    """Per request. Sampling that is left out follows the model's own settings."""
 
     max_tokens: int
     stop: str | Sequence[str]
@@ -104,7 +105,7 @@ class Model:
 
     def complete(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Reply:
         """Continue text or token ids, with no chat template."""
-        return self._reply(CompletionRequest(prompt, _generation(options)))
+        return self._reply(CompletionRequest(_plain(prompt), _generation(options)))
 
     def close(self) -> None:
         """Saves checkpoints to disk and frees the model."""
@@ -138,13 +139,14 @@ def load(
 ) -> Model:
     """Load a folder or a Hugging Face name. None is the default model for this machine."""
     # Imported late, so that importing ds4 does not load MLX.
+    from ds4.service.checks import checked
     from ds4.service.startup import start
 
     settings = Settings(
         model=None if model is None else os.fspath(model),
-        context=context,
-        memory_mb=memory_mb,
-        trust_remote_code=trust_remote_code,
+        context=checked("context", _plain(context)),
+        memory_mb=int(checked("memory_mb", _plain(memory_mb)) or 0) or None,
+        trust_remote_code=bool(checked("trust_remote_code", _switch(trust_remote_code))),
     )
     return Model(start(settings))
 
@@ -152,12 +154,12 @@ def load(
 def _chat_request(
     messages: Messages, think: bool | None, budget: int | None, options: Options
 ) -> ChatRequest:
-    if budget is not None and budget < 0:
-        raise RequestError("thinking_budget cannot be negative", "thinking_budget")
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
+    if not isinstance(messages, Iterable) or isinstance(messages, Mapping):
+        raise RequestError("messages must be a text or a list of messages", "messages")
     turns = tuple(_message(message, index) for index, message in enumerate(messages))
-    thinking = Thinking(False) if budget == 0 else Thinking(think, budget=budget)
+    thinking = read_thinking({"think": _switch(think), "thinking_budget": _plain(budget)})
     return ChatRequest(Chat(turns, thinking=thinking), _generation(options))
 
 
@@ -174,11 +176,22 @@ def _message(message: object, index: int) -> Message:
 def _generation(options: Options) -> Generation:
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"unknown option {min(unknown)!r}")
-    given: Mapping[str, Any] = options
-    sampling = {field.name: given[field.name] for field in fields(Sampling) if field.name in given}
-    stop = options.get("stop") or ()
-    return Generation(
-        sampling=Sampling(**sampling),
-        max_tokens=options.get("max_tokens"),
-        stop=(stop,) if isinstance(stop, str) else tuple(stop),
-    )
+    given = {name: _plain(value) for name, value in options.items() if value is not None}
+    limit, stop = given.pop("max_tokens", None), given.pop("stop", [])
+    stops = tuple(stop) if isinstance(stop, list) else (stop,)
+    return Generation(sampling=Sampling(**given), max_tokens=limit, stop=stops)
+
+
+def _plain(value: Any) -> Any:
+    """The value as JSON would give it, so that NumPy's numbers and any collection pass checks."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(entry) for key, entry in value.items()}
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return [_plain(entry) for entry in value]
+    return value
+
+
+def _switch(value: object) -> object:
+    return bool(value) if value in (0, 1) else value

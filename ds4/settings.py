@@ -73,6 +73,16 @@ class Settings:
     """The reply limit of requests that set none."""
     think: bool = True
     """Whether a thinking model thinks when the request does not say."""
+    reasoning_budget: int = -1
+    """The most reasoning tokens for requests that set no budget. -1 is no limit."""
+    temperature: float | None = None
+    """This and the next six are for requests that leave them out. None is the model's own."""
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     kernels: Literal["auto", "off"] = "auto"
     threads: int | None = None
     max_batch: int = 16

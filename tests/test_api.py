@@ -2,6 +2,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import ds4
@@ -64,3 +65,50 @@ def test_a_program_that_abandons_a_stream_and_never_closes_still_exits_cleanly(t
     )
     result = subprocess.run([sys.executable, "-c", program, folder], capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr) == (0, "Ahoy\n", "")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("max_tokens", 2.5),
+        ("max_tokens", "5"),
+        ("max_tokens", True),
+        ("temperature", "hot"),
+        ("temperature", float("inf")),
+        ("top_k", 1.5),
+        ("top_p", 1.1),
+        ("seed", 0.5),
+        ("stop", [1]),
+        ("stop", 7),
+        ("logit_bias", {1.5: 1}),
+        ("logit_bias", {1: float("nan")}),
+        ("logit_bias", [1]),
+        ("thinking_budget", 2.5),
+        ("think", "no"),
+    ],
+)
+def test_a_bad_argument_is_refused_before_any_work(model, name, value):
+    before = model._service.status().forwarded_tokens
+    with pytest.raises(ds4.RequestError, match=name) as raised:
+        model.chat("Hi", **{name: value})
+    assert raised.value.field == name
+    assert model._service.status().forwarded_tokens == before
+
+
+def test_bad_prompts_and_load_arguments_are_named(model, tiny):
+    for prompt in ([1.5], ["a"], None, 5):
+        with pytest.raises(ds4.RequestError, match="prompt"):
+            model.complete(prompt)
+    for messages in (None, {"role": "user", "content": "Hi"}):
+        with pytest.raises(ds4.RequestError, match="messages must be"):
+            model.chat(messages)
+    for name, value in {"context": 2.5, "memory_mb": "8", "trust_remote_code": "no"}.items():
+        with pytest.raises(ds4.RequestError, match=name):
+            ds4.load(tiny.path, **{name: value})
+
+
+def test_values_that_python_programs_have_at_hand_are_taken(model):
+    options = {"max_tokens": np.int64(2), "top_k": 5.0, "stop": {"", "zz"}, "seed": None}
+    bias = {np.int32(65): 1000, 66: float("-inf")}
+    assert model.complete(np.array([97, 98]), logit_bias=bias, **options).text == "AA"
+    assert model.chat("Hi", think=0, presence_penalty=3, max_tokens=1).text == "Ahoy"

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ds4.cli.speculation import add_speculation, read_speculation
-from ds4.cli.values import whole_number
+from ds4.cli.values import number, whole_number
 from ds4.settings import Settings
 
 _DEFAULTS = Settings()
@@ -22,6 +22,7 @@ def new_parser(program: str, description: str) -> argparse.ArgumentParser:
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
     _add_model(parser.add_argument_group("model").add_argument)
+    _add_sampling(parser.add_argument_group("sampling, where a request does not say").add_argument)
     _add_engine(parser.add_argument_group("engine").add_argument)
     _add_checkpoints(parser.add_argument_group("checkpoints").add_argument)
     add_speculation(parser)
@@ -47,13 +48,37 @@ def _add_model(add: Callable[..., object]) -> None:
     add(
         "-n",
         "--tokens",
+        "--max-tokens",
         dest="max_tokens",
         type=whole_number(1),
         metavar="N",
-        help="reply limit for requests that set none (default: the rest of the context)",
+        help="reply limit for requests that set none (default: the vendor's, or the context)",
     )
     add("--think", action="store_true", default=None, help="think unless told not to (default)")
     add("--nothink", dest="think", action="store_false", help="think only when a request asks")
+    add(
+        "--reasoning-budget",
+        type=whole_number(-1),
+        metavar="N",
+        help="thinking tokens for requests that set no budget (default: -1, no limit)",
+    )
+
+
+def _add_sampling(add: Callable[..., object]) -> None:
+    """The names are llama-server's. Each default is the model's own setting."""
+    add("--temp", dest="temperature", type=number(0, 100), metavar="T", help="0 is greedy")
+    add("--top-p", type=number(0, 1), metavar="P", help="keep the likeliest tokens up to this sum")
+    add("--top-k", type=whole_number(0), metavar="K", help="keep the K likeliest; 0 keeps all")
+    add("--min-p", type=number(0, 1), metavar="P", help="drop tokens below P times the likeliest")
+    add(
+        "--repeat-penalty",
+        dest="repetition_penalty",
+        type=number(1e-6, 100),
+        metavar="X",
+        help="divides the logits of recent tokens; 1 is off",
+    )
+    add("--presence-penalty", type=number(-2, 2), metavar="X", help="for a token already used")
+    add("--frequency-penalty", type=number(-2, 2), metavar="X", help="for each earlier use")
 
 
 def _add_engine(add: Callable[..., object]) -> None:

@@ -7,7 +7,8 @@ from contextlib import suppress
 
 def whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if text.isdecimal() and int(text) >= least and (most is None or int(text) <= most):
+        is_whole = text.removeprefix("-").isdecimal()
+        if is_whole and int(text) >= least and (most is None or int(text) <= most):
             return int(text)
         bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
         raise argparse.ArgumentTypeError(f"needs a whole number {bounds}, not {text!r}")

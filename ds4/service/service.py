@@ -12,11 +12,11 @@ from ds4.chat.conversation import Chat
 from ds4.chat.format import ChatFormat
 from ds4.chat.prompt.plan import Prompt
 from ds4.engine.engine import Engine
-from ds4.engine.request import Request, Sampling
+from ds4.engine.request import Request
 from ds4.engine.status import Status
 from ds4.errors import ContextOverflowError, RequestError
 from ds4.service.choice import Choice
-from ds4.service.defaults import resolve_sampling
+from ds4.service.defaults import Defaults
 from ds4.service.events import Event, Failed, Finished
 from ds4.service.info import ModelInfo
 from ds4.service.request_log import RequestLog
@@ -41,15 +41,13 @@ class Service:
         chats: ChatFormat,
         info: ModelInfo,
         request_log: RequestLog,
-        sampling: Sampling,
-        max_tokens: int | None,
+        defaults: Defaults,
     ) -> None:
         self.info = info
         self._engine = engine
         self._chats = chats
         self._request_log = request_log
-        self._sampling = sampling
-        self._max_tokens = max_tokens
+        self._defaults = defaults
         self._follow_ups = ThreadPoolExecutor(1, thread_name_prefix="ds4-follow-up")
 
     def submit(
@@ -59,8 +57,8 @@ class Service:
 
         `emit` is called on the engine thread, and must not block.
         """
-        generation = request.generation
-        sampling = resolve_sampling(generation.sampling, self._sampling, self.info.vocabulary)
+        request = self._defaults.resolve(request)
+        generation, sampling = request.generation, request.generation.sampling
         chat = request.chat if isinstance(request, ChatRequest) else None
         prompt = self._prompt(request)
         shared = Request(
@@ -154,7 +152,7 @@ class Service:
             raise ContextOverflowError(len(prompt.tokens), self.info.context - 1, field)
         if generation.max_tokens is not None and generation.max_tokens < 1:
             raise RequestError("max_tokens must be at least 1", "max_tokens")
-        return min(generation.max_tokens or self._max_tokens or free_tokens, free_tokens)
+        return min(generation.max_tokens or free_tokens, free_tokens)
 
     def _queue_follow_up(self, turn: Turn) -> None:
         with suppress(RuntimeError):  # The service has closed.

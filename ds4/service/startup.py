@@ -12,7 +12,7 @@ from ds4.model.architectures.deepseek_v4.chat import ALIASES
 from ds4.model.architectures.deepseek_v4.config import MODEL_TYPE as DEEPSEEK_V4
 from ds4.model.source.source import ModelSource
 from ds4.model.source.tokenizer import load_tokenizer
-from ds4.service.defaults import model_sampling
+from ds4.service.defaults import Defaults
 from ds4.service.info import ModelInfo, StopToken
 from ds4.service.request_log import RequestLog
 from ds4.service.service import Service
@@ -45,8 +45,9 @@ def start(settings: Settings, host: Host | None = None) -> Service:
         log.info("Stop id %d %r, from %s", token.id, token.text, ", ".join(token.sources))
     for warning in info.stop_warnings:
         log.warning("%s", warning)
-    sampling = model_sampling(source.generation)
-    return Service(engine, chats, info, request_log, sampling, settings.max_tokens)
+    defaults = Defaults(info, source.generation, settings)
+    log.info("Sampling: %s", defaults.describe())
+    return Service(engine, chats, info, request_log, defaults)
 
 
 def _start_engine(source: ModelSource, settings: Settings, host: Host) -> tuple[Engine, Profile]:

@@ -8,11 +8,12 @@ from pydantic_core import PydanticCustomError
 
 from ds4.engine.request import Sampling
 from ds4.server.common.shapes import Integer, Shape
+from ds4.service import checks
 from ds4.service.requests import Generation
 
-Probability = Annotated[float, Field(ge=0, le=1)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-Factor = Annotated[float, Field(ge=1e-6, le=100)]
+# These upper bounds are the HTTP APIs' own. The service checks the rest for every caller.
+Penalty = Annotated[checks.Number, Field(ge=-2, le=2)]
+Factor = Annotated[checks.Factor, Field(le=100)]
 Alternatives = Annotated[Integer, Field(ge=0, le=20)]
 
 
@@ -27,10 +28,10 @@ class SamplingFields(Shape):
         "xtc_probability": (0,),
     }
 
-    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
-    top_p: Probability | None = None
+    temperature: Annotated[checks.Temperature, Field(le=100)] | None = None
+    top_p: checks.Probability | None = None
     top_k: Annotated[Integer, Field(ge=-1)] | None = None
-    min_p: Probability | None = None
+    min_p: checks.Probability | None = None
     repetition_penalty: Factor | None = None
     repeat_penalty: Factor | None = None
     presence_penalty: Penalty | None = None
@@ -53,11 +54,11 @@ class SamplingFields(Shape):
         logprobs: int | None = None,
         n: int = 1,
     ) -> Generation:
-        # Clients of vLLM and llama.cpp write "no top-k" and "no seed" as -1.
+        # Clients of vLLM and llama.cpp write "no seed" as -1.
         sampling = Sampling(
             temperature=self.temperature,
             top_p=self.top_p,
-            top_k=0 if self.top_k == -1 else self.top_k,
+            top_k=self.top_k,
             min_p=self.min_p,
             repetition_penalty=self.repetition_penalty or self.repeat_penalty,
             presence_penalty=self.presence_penalty,
@@ -68,7 +69,7 @@ class SamplingFields(Shape):
         return Generation(
             sampling=sampling,
             max_tokens=max_tokens,
-            stop=tuple(text for text in stop if text),
+            stop=tuple(stop),
             n=n,
             logprobs=logprobs,
             ignore_eos=self.ignore_eos,

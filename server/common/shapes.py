@@ -22,6 +22,7 @@ from ds4.chat.conversation import Message
 from ds4.server.http.body import field_name, invalid
 from ds4.server.http.limits import MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
 from ds4.server.http.wire import Json
+from ds4.service import checks
 
 
 class Shape(BaseModel):
@@ -83,10 +84,6 @@ def by_type(shapes: Mapping[str, type[Shape]], default: str | None = None) -> Pl
     return PlainValidator(validate)
 
 
-def _whole(value: object) -> object:
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
 def string_or_list(wrap: Callable[[str], object]) -> BeforeValidator:
     """Read a bare string as a list of one. A union would blur which field is at fault."""
 
@@ -109,7 +106,7 @@ def expecting(what: str) -> GetPydanticSchema:
     )
 
 
-Integer = Annotated[int, BeforeValidator(_whole)]
+Integer = checks.Integer
 Limit = Annotated[Integer, Field(ge=1)]
 MaxTokens = Annotated[
     Integer | None, Field(ge=-1), AfterValidator(lambda limit: None if limit == -1 else limit)

@@ -34,6 +34,22 @@ def test_flags_as_users_of_other_servers_spell_them():
     assert settings.speculation.ngram_mod == NgramMod(24, 0, 64)
 
 
+def test_sampling_flags_have_llama_servers_names():
+    assert settings_from(
+        "--temp 0 --top-p 0.9 --top-k 5 --min-p 0.1 --repeat-penalty 1.1 --presence-penalty -1 "
+        "--frequency-penalty 2 --reasoning-budget -1 --max-tokens 7"
+    ) == Settings(
+        temperature=0,
+        top_p=0.9,
+        top_k=5,
+        min_p=0.1,
+        repetition_penalty=1.1,
+        presence_penalty=-1,
+        frequency_penalty=2,
+        max_tokens=7,
+    )
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [

@@ -35,7 +35,7 @@ def test_defaults_come_from_the_generation_config(serve, tiny_model, caplog):
         for sampling in (Sampling(temperature=0), Sampling(), Sampling(top_k=10**6, seed=1))
     )
     assert greedy == default != wide
-    assert "Ignoring top_p = 'high'" in caplog.text
+    assert "generation_config.json: top_p must be a valid number, not 'high'" in caplog.text
 
 
 def test_the_reply_limit_is_the_requests_or_the_servers_within_the_context(serve, tiny_model):

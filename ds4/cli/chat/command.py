@@ -9,7 +9,7 @@ from pathlib import Path
 from ds4.chat.conversation import Chat, Message
 from ds4.cli.console import show_log
 from ds4.cli.options import add_settings, read_settings
-from ds4.cli.values import number, whole_number
+from ds4.cli.values import whole_number
 from ds4.engine.request import Sampling
 from ds4.errors import Ds4Error
 from ds4.interrupts import INTERRUPTED
@@ -26,11 +26,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("--system", metavar="TEXT", help="the system message (default: none)")
     add("--dump-tokens", action="store_true", help="print the prompt's tokens and exit")
-
-    add = parser.add_argument_group("sampling (default: the model's own settings)").add_argument
-    add("--temp", type=number(0, 100), metavar="T", help="temperature; 0 is greedy")
-    add("--top-p", type=number(0, 1), metavar="P", help="keep the likeliest tokens up to this sum")
-    add("--min-p", type=number(0, 1), metavar="P", help="drop tokens below P times the likeliest")
     add("--seed", type=whole_number(0, 2**64 - 1), metavar="N", help="make sampling repeatable")
     add_settings(parser)
     parser.set_defaults(run=_run)
@@ -40,12 +35,7 @@ def _run(arguments: argparse.Namespace) -> None:
     settings, prompt = read_settings(arguments), _read_prompt(arguments)
     system = (Message("system", arguments.system),) if arguments.system else ()
     chat = None if prompt is None else Chat((*system, Message("user", prompt)))
-    sampling = Sampling(
-        temperature=arguments.temp,
-        top_p=arguments.top_p,
-        min_p=arguments.min_p,
-        seed=arguments.seed,
-    )
+    generation = Generation(sampling=Sampling(seed=arguments.seed))
     _show_slow_steps()
     if arguments.dump_tokens:
         if chat is None:
@@ -55,9 +45,9 @@ def _run(arguments: argparse.Namespace) -> None:
 
         dump_tokens(settings, chat)
     elif chat is None:
-        _converse(settings, system, Generation(sampling=sampling))
+        _converse(settings, system, generation)
     else:
-        _answer(settings, ChatRequest(chat, Generation(sampling=sampling)))
+        _answer(settings, ChatRequest(chat, generation))
 
 
 def _read_prompt(arguments: argparse.Namespace) -> str | None:
