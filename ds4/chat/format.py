@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from datetime import datetime
 
 from ds4.chat.conversation import Chat, Message
+from ds4.chat.discovery.thinking import find_thinker
 from ds4.chat.grammar.rules import RuleMaker
 from ds4.chat.output.markers import control_spellings, turn_ends
 from ds4.chat.output.parser import ReplyParser
 from ds4.chat.output.stops import find_stop_ids
-from ds4.chat.output.thinking import find_thinker
 from ds4.chat.prompt.capabilities import learn_capabilities
 from ds4.chat.prompt.escaping import Escaper
 from ds4.chat.prompt.length import refuse_if_far_too_long

@@ -25,11 +25,13 @@ class Tokenizer:
         self,
         inner: Any,
         *,
+        model_name: str = "",
         renderer: Callable[..., str] | None = None,
         call_parser: CallParser | None = None,
         named_stops: Iterable[tuple[str, object]] = (),
     ) -> None:
         self._inner = inner
+        self.model_name = model_name
         self.renderer = renderer
         """A chat template written in Python, which takes the place of `templates`."""
         self.call_parser = call_parser

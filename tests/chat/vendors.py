@@ -1,4 +1,7 @@
-"""Chat formats for real templates, each on a small byte-level vocabulary with its markers."""
+"""A chat format for each family of models, on a small byte-level vocabulary with its markers.
+
+Each uses its vendor's template if the folder of those is there, and else a small one of ours.
+"""
 
 import json
 import tempfile
@@ -11,9 +14,10 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from ds4.chat.format import ChatFormat
+from ds4.model.architectures import deepseek_v4
 from ds4.model.source.source import ModelSource
 from ds4.model.source.tokenizer import load_tokenizer
-from tests.support.templates import shared_template
+from tests.support.templates import own_template, vendor_template
 
 NOW = datetime(2031, 5, 17)
 PADDING = 40
@@ -106,6 +110,24 @@ VENDORS = {
         "<|start|> <|end|> <|message|> <|channel|> <|constrain|> <|return|> <|call|>",
     ),
 }
+STAND_INS = {
+    "qwen3": own_template("chatml", calls="json", thinking_style="model opens"),
+    "qwen3-coder": own_template("chatml", calls="xml", thinking_style=""),
+    "qwen3.5": own_template("chatml", calls="xml", thinking_style="prompt opens"),
+    "smollm3": own_template("plain", thinks=True, offer=""),
+    "r1": own_template("deepseek", fenced=True),
+    "v3.1": own_template("deepseek", fenced=False),
+    "v3.2": own_template("dsml", section="function_calls"),
+    "v4": Path(deepseek_v4.__file__).with_name("chat_template.jinja").read_text(encoding="utf-8"),
+    "glm4.6": own_template("glm", gap="\n"),
+    "glm4.7": own_template("glm", gap=""),
+    "mistral": own_template("mistral", with_ids=True),
+    "ministral": own_template("mistral", with_ids=False),
+    "llama": own_template("llama"),
+    "kimi": own_template("kimi"),
+    "gemma4": own_template("gemma"),
+    "gpt-oss": own_template("harmony"),
+}
 CHATML = Vendor(None, **_QWEN)
 THINKERS = [name for name in VENDORS if name not in ("qwen3-coder", "mistral", "llama")]
 CALLERS = list(VENDORS)
@@ -137,7 +159,7 @@ class Model:
 
 @cache
 def vendor(name):
-    return Model(write_folder(VENDORS[name], shared_template(VENDORS[name].file)))
+    return custom(vendor_template(VENDORS[name].file) or STAND_INS[name], VENDORS[name])
 
 
 def custom(template, like=CHATML, *, think=True, **files):

@@ -8,13 +8,14 @@ After a tool result the prompt ends in `<|answer|>`, so that a script can tell t
 Any other template needs its markers, and script chains from the last token of its prompt:
 
     harmony = Template(
-        shared_template("openai-gpt-oss-120b"),
+        own_template("harmony"),
         special=("<|start|>", "<|channel|>", "<|message|>", "<|end|>"),
         end="<|return|>",
     )
     tiny_model("gpt_oss", template=harmony, script=Script(chains=(("assistant", ...),)))
 """
 
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,7 @@ from pathlib import Path
 import pytest
 
 _BESIDE_THE_CLONE = Path(__file__).resolve().parents[3] / "shared" / "templates"
-SHARED_TEMPLATES = Path(os.environ.get("DS4_TEST_TEMPLATES") or _BESIDE_THE_CLONE)
+VENDOR_TEMPLATES = Path(os.environ.get("DS4_TEST_TEMPLATES") or _BESIDE_THE_CLONE)
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,21 @@ MODEL_OPENS = _thinking_template(prompt_opens=False)
 NO_TEMPLATE = Template(None)
 
 
+def own_template(name: str, **variables) -> str:
+    """One of ours from `chat_templates/`. Its first comment explains its variables."""
+    folder = Path(__file__).with_name("chat_templates")
+    settings = [f"{{%- set {key} = {json.dumps(value)} -%}}" for key, value in variables.items()]
+    files = [(folder / f"{each}.jinja").read_text(encoding="utf-8") for each in ("preamble", name)]
+    return "".join(settings + files)
+
+
+def vendor_template(name: str) -> str | None:
+    """A vendor's template, such as "Qwen3.5-4B". None if the folder of them is absent."""
+    if not VENDOR_TEMPLATES.is_dir():
+        return None
+    return (VENDOR_TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
+
+
 def shared_template(name: str) -> str:
-    """A vendor's template, such as "Qwen3.5-4B". Skips the test where they are absent."""
-    if not SHARED_TEMPLATES.is_dir():
-        pytest.skip("DS4_TEST_TEMPLATES names no folder of the vendors' chat templates")
-    return (SHARED_TEMPLATES / f"{name.removesuffix('.jinja')}.jinja").read_text(encoding="utf-8")
+    """Like `vendor_template`, for a test that has no meaning without it and so skips."""
+    return vendor_template(name) or pytest.skip(f"no vendors' templates in {VENDOR_TEMPLATES}")

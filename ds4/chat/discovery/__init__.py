@@ -1,5 +1,5 @@
-"""Learns at load how a model calls tools, by rendering made-up chats through its template.
+"""Learns at load how a model thinks and calls tools, by rendering made-up chats.
 
-Start with `tools.py`. It asks `written.py` for the format in which the template writes calls,
-and then `described.py` for one that the template or the vocabulary only hints at.
+`thinking.py` finds the markers of a thought. `tools.py` asks `written.py` for the format in which
+the template writes calls, and then `described.py` for one that it only describes or implies.
 """

@@ -30,19 +30,11 @@ def learn_capabilities(
     user, answer, follow_up = probes.user(), probes.assistant(), probes.user(probes.FOLLOW_UP)
     late = template.probe([probes.system("Early"), user, answer, probes.system(), follow_up])
     turn = template.probe([user, answer], open_reply=False)
-    parts = [
-        {"type": "thinking", "thinking": probes.THOUGHT},
-        {"type": "text", "text": probes.ANSWER},
-    ]
-    in_parts = template.probe([user, {"role": "assistant", "content": parts}], open_reply=False)
     return TemplateCapabilities(
         system=probes.RULES in template.probe([probes.system(), user]),
         late_system=probes.in_order(late, probes.ANSWER, probes.RULES, probes.FOLLOW_UP),
         alternates=not template.probe([user, follow_up]),
-        # A template that knows no parts prints the list itself.
-        reasoning_in_parts=probes.THOUGHT not in turn
-        and probes.THOUGHT in in_parts
-        and "'type'" not in in_parts,
+        reasoning_in_parts=probes.THOUGHT not in turn and bool(probes.turn_in_parts(template)),
         tools=learn_tools(template, tokenizer, thinker),
         ending=turn.partition(probes.ANSWER)[2],
         sample=late + turn + template.probe([probes.system(), user], [probes.TOOL]),

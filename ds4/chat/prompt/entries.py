@@ -40,6 +40,12 @@ class Entries:
     def convert(self, messages: Iterable[Message]) -> list[Entry]:
         return [self._entry(message) for message in messages]
 
+    def sequel(self) -> "Entries":
+        """Converts messages that might come next, with this conversation's call ids."""
+        sequel = Entries(self._capabilities, self._escaper, None)
+        sequel._call_count, sequel._calls = self._call_count, dict(self._calls)
+        return sequel
+
     def _entry(self, message: Message) -> Entry:
         escape = self._escaper.escape
         if message.tool_calls:

@@ -2,7 +2,7 @@
 
 import json
 
-from ds4.chat.prompt.template import Entry
+from ds4.chat.prompt.template import Entry, Template
 
 RULES, QUESTION, FOLLOW_UP = "ProbeRules", "ProbeQuestion", "ProbeFollowUp"
 THOUGHT, ANSWER, RESULT = "ProbeThought", "ProbeAnswer", "ProbeResult"
@@ -48,6 +48,14 @@ def loop(calls: list[Entry], text: str | None) -> list[Entry]:
     """A question, a turn with this text and these calls, and a result for each call."""
     turn = {**assistant(text), "tool_calls": calls}
     return [user(), turn, *(result(each["id"]) for each in calls)]
+
+
+def turn_in_parts(template: Template) -> str:
+    """A rendered answer with its thought as a part of the content. Empty if parts are unknown."""
+    parts = [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": ANSWER}]
+    text = template.probe([user(), {"role": "assistant", "content": parts}], open_reply=False)
+    # A template that knows no parts prints the list itself.
+    return text if THOUGHT in text and "type" not in text.partition(QUESTION)[2] else ""
 
 
 def in_order(text: str, *parts: str) -> bool:

@@ -111,11 +111,13 @@ class Rendering:
         return self._run_template([*system, *self._entries([message])], open_reply=True)
 
     def _convert(self, memory: CallMemory | None) -> None:
-        entries = Entries(self._renderer.capabilities, self._renderer.escaper, memory)
+        entries = self._converter = Entries(
+            self._renderer.capabilities, self._renderer.escaper, memory
+        )
         self._history, self._replays = entries.convert(self.messages), entries.replays
 
     def _entries(self, messages: Sequence[Message]) -> list[Entry]:
-        return Entries(self._renderer.capabilities, self._renderer.escaper, None).convert(messages)
+        return self._converter.sequel().convert(messages)
 
     def _escape(self, text: str) -> str:
         return self._renderer.escaper.escape(text)

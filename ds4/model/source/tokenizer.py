@@ -54,6 +54,7 @@ def _adapt(wrapper: Any, source: ModelSource) -> Tokenizer:
         )
     return Tokenizer(
         inner,
+        model_name=source.name,
         renderer=partial(wrapper.apply_chat_template, tokenize=False) if in_python else None,
         call_parser=call_parser,
         named_stops=_named_stops(wrapper, source),
