@@ -9,7 +9,7 @@ from ds4.model.forward.runner import Runner
 from ds4.model.prepare import PreparedModel, prepare_model
 from ds4.model.source.find import find_model
 from ds4.model.source.source import ModelSource
-from ds4.model.warmup import warmup
+from ds4.model.warmup import RunnerStep, warmup
 from ds4.settings import Settings
 
 Message = TypeVar("Message")
@@ -27,7 +27,7 @@ class Host:
         return prepare_model(source, settings), memory_budget(settings)
 
     def calibrate(self, runner: Runner) -> tuple[Verdict, ...]:
-        return runner.ops.calibrate(lambda: warmup(runner))
+        return runner.ops.calibrate(lambda: warmup(runner), RunnerStep(runner))
 
     def wait(self, mail: SimpleQueue[Message], seconds: float | None) -> Message:
         """How the idle engine waits. Raises queue.Empty when the time is up."""

@@ -10,6 +10,7 @@ import mlx.core as mx
 from mlx_lm.models.gated_delta import gated_delta_kernel, gated_delta_ops
 
 from ds4.kernels import reference_sampling
+from ds4.kernels.decode_step import DecodeStep
 from ds4.kernels.layers import (
     AddNorm,
     Block,
@@ -43,8 +44,14 @@ class Ops:
     fuses_decode = False
     """Whether `add_norm` and `attention_prologue` may take fewer launches than a model's code."""
 
-    def calibrate(self, warmup: Callable[[], None]) -> tuple[Verdict, ...]:
-        """Before serving, check the kernels for the shapes that `warmup` passes to these ops."""
+    def calibrate(
+        self, warmup: Callable[[], None], step: DecodeStep | None = None
+    ) -> tuple[Verdict, ...]:
+        """Decides which kernels run, before serving, and returns the verdicts.
+
+        Each kernel is checked for the shapes that `warmup` passes to these ops. Those that pass
+        are then checked together on `step`.
+        """
         return ()
 
     def attend(

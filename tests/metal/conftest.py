@@ -2,7 +2,8 @@ import mlx.core as mx
 import pytest
 
 from ds4.kernels import selection
-from ds4.kernels.metal import check
+from ds4.kernels.metal import check, step_check
+from ds4.model import warmup
 from tests.metal import emulator
 from tests.metal.backend import Backend, Unchecked
 
@@ -25,7 +26,7 @@ def cache_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def as_on_a_mac(monkeypatch, cache_folder):
-    """Makes start-up choose Metal, and find each right kernel twice as fast as its twin."""
+    """Makes start-up choose Metal, and find whatever is right twice as fast as stock ops."""
 
     def pretend(*edit):
         backend = Backend(*edit)
@@ -33,6 +34,8 @@ def as_on_a_mac(monkeypatch, cache_folder):
         monkeypatch.setattr(selection, "UncheckedMetalOps", selection.MetalOps)
         monkeypatch.setattr(selection, "Library", lambda build: backend.library)
         monkeypatch.setattr(check, "_ratio", lambda *_: 2.0)
+        monkeypatch.setattr(step_check.StepCheck, "_ratio", lambda *_: 2.0)
+        monkeypatch.setattr(warmup, "_BATCHES", (2,))
         return backend
 
     return pretend

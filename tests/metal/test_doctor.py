@@ -3,6 +3,7 @@ import json
 import pytest
 
 from ds4.cli.main import main
+from ds4.kernels.metal.step_check import StepCheck
 
 WRONG_SAMPLER = "s + gumbel", "s - gumbel"
 
@@ -46,6 +47,7 @@ def test_the_report_as_json(doctor, as_on_a_mac, tiny_model):
             "pack_8bit",
             "restore_8bit",
             "add_norm",
+            "decode_step",
             "attention_prologue",
         )
     }
@@ -58,6 +60,22 @@ def test_the_report_as_text(doctor, as_on_a_mac):
     assert "attend float32, 4/2 heads of 32 kept 2.00x stock speed" in lines
     assert any(line.startswith("sample float32") and line.endswith("wrong") for line in lines)
     assert any(line.startswith("sample (float32") and "off by" in line for line in lines)
+
+
+def test_a_kernel_that_slows_the_whole_step_is_shown_dropped(doctor, as_on_a_mac, monkeypatch):
+    def ratio(_check, cases, _streams):
+        return 0.9 if any(case.kernel == "add_norm" for case in cases) else 1.2
+
+    as_on_a_mac()
+    monkeypatch.setattr(StepCheck, "_ratio", ratio)
+    report = doctor("--json")
+    assert outcomes(report, "add_norm") == {"slower"}
+    step = json.loads(report)["verdicts"][-1]
+    assert (step["kernel"], step["outcome"], step["ratio"]) == ("decode_step", "kept", 1.2)
+    assert step["dropped"] == {"add_norm (float32, rows of 64)": "slower"}
+    text = " ".join(doctor().split())
+    assert "kept 1.20x stock speed" in text
+    assert "add_norm (float32, rows of 64): in the whole decode step" in text
 
 
 def test_recheck_gives_a_dropped_kernel_another_chance(doctor, as_on_a_mac):

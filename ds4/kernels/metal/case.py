@@ -29,6 +29,10 @@ class Case(ABC):
         """Tells this case from every other of its kernel. Verdicts are stored under it."""
 
     @property
+    def name(self) -> str:
+        return f"{self.kernel} ({self.shape})"
+
+    @property
     def tolerance(self) -> float:
         """Of an output row's largest magnitude. Rounding to bfloat16 costs up to 0.004."""
         return 0.01

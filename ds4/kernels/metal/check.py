@@ -1,4 +1,4 @@
-"""Judges a kernel against its twin: first whether it is right, then whether it is faster."""
+"""Judges a kernel against its reference op: first whether it is right, then its speed."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,13 +26,16 @@ def judge(case: Case, candidate: Ops, clock: Clock, ratio: float | None = None) 
         if ratio is None:
             ratio = min(_ratio(run, candidate, clock) for run in case.workloads())
     except Exception as failure:
-        detail = f"{type(failure).__name__}: {failure}"[:_LONGEST_DETAIL]
-        return Verdict(case.kernel, case.shape, "failed", detail=detail)
+        return Verdict(case.kernel, case.shape, "failed", detail=describe_failure(failure))
     return Verdict(case.kernel, case.shape, "kept" if ratio >= _LEAST_RATIO else "slower", ratio)
 
 
+def describe_failure(failure: Exception) -> str:
+    return f"{type(failure).__name__}: {failure}"[:_LONGEST_DETAIL]
+
+
 def _errors(case: Case, candidate: Ops) -> list[float]:
-    # In float32, the twin's own rounding does not count against the kernel.
+    # In float32, the reference op's own rounding does not count against the kernel.
     pairs = zip(case.trials(), replace(case, dtype=mx.float32).trials(), strict=True)
     return [
         _error(actual, expected)
@@ -57,5 +60,7 @@ def _ratio(run: Run, candidate: Ops, clock: Clock) -> float:
         mx.eval(run(ops))
         return clock() - started
 
-    twin, kernel = zip(*((seconds(Ops()), seconds(candidate)) for _ in range(_ROUNDS)), strict=True)
-    return float(min(twin) / min(kernel))
+    stock, kernel = zip(
+        *((seconds(Ops()), seconds(candidate)) for _ in range(_ROUNDS)), strict=True
+    )
+    return float(min(stock) / min(kernel))

@@ -1,12 +1,13 @@
 """Sends each call to its Metal kernel if its case was kept, and otherwise to the twin."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache, partial
 from weakref import WeakValueDictionary
 
 import mlx.core as mx
 
+from ds4.kernels.decode_step import DecodeStep
 from ds4.kernels.layers import AddNorm, Heads, Norm, Offset, Prologue
 from ds4.kernels.metal.attend_case import MOST_ROWS, AttendCase
 from ds4.kernels.metal.calibration import settle
@@ -16,7 +17,6 @@ from ds4.kernels.metal.delta_case import DeltaCase
 from ds4.kernels.metal.layer_cases import AddNormCase, PrologueCase
 from ds4.kernels.metal.rows_case import RowsCase
 from ds4.kernels.metal.sample_case import SampleCase
-from ds4.kernels.metal.store import VerdictStore
 from ds4.kernels.metal.turns import Turns
 from ds4.kernels.ops import Ops
 from ds4.kernels.reference_8bit import Rows8
@@ -42,17 +42,16 @@ class MetalOps(Ops):
         self._turns: WeakValueDictionary[int, Turns] = WeakValueDictionary()
         """By the id of a rotation, for as long as a prologue uses it."""
 
-    def calibrate(self, warmup: Callable[[], None]) -> tuple[Verdict, ...]:
+    def calibrate(
+        self, warmup: Callable[[], None], step: DecodeStep | None = None
+    ) -> tuple[Verdict, ...]:
         warmup()
+        cases = dict.fromkeys(relative for case in self._declined for relative in case.family())
         verdicts = settle(
-            dict.fromkeys(relative for case in self._declined for relative in case.family()),
-            lambda case: MetalOps(self._library, [case]),
-            VerdictStore.for_this_machine(),
-            self._clock,
+            cases, lambda case: MetalOps(self._library, [case]), step, self._choose, self._clock
         )
-        self._kept = {case for case, verdict in verdicts.items() if verdict.outcome == "kept"}
         mx.clear_cache()
-        return tuple(verdicts.values())
+        return verdicts
 
     def add_norm(self, norm: Norm) -> AddNorm:
         reference, case = super().add_norm(norm), AddNormCase.of(norm)
@@ -152,6 +151,10 @@ class MetalOps(Ops):
             return super().sample(logits, draws)
         return sampling.sample(self._library, logits, draws)
 
+    def _choose(self, cases: Iterable[Case]) -> Collection[Case]:
+        self._kept, self._declined = set(cases), {}
+        return self._declined
+
     def _runs(self, case: Case | None) -> bool:
         if case in self._kept:
             return True
@@ -173,7 +176,9 @@ class MetalOps(Ops):
 class UncheckedMetalOps(MetalOps):
     """Runs every kernel that covers a call. The emulator's speed could not decide which to keep."""
 
-    def calibrate(self, warmup: Callable[[], None]) -> tuple[Verdict, ...]:
+    def calibrate(
+        self, warmup: Callable[[], None], step: DecodeStep | None = None
+    ) -> tuple[Verdict, ...]:
         return ()
 
     def _runs(self, case: Case | None) -> bool:
