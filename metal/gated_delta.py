@@ -1,61 +1,60 @@
-"""The gated delta rule, with its state captured at chosen rows."""
+"""The gated-delta layer between its projections, in one launch for any number of sequences."""
 
+import functools
 from collections.abc import Sequence
 
 import mlx.core as mx
 
 from ds4.metal.library import Library, integers
 
-SLOTS = 8
-"""States that one launch can capture."""
-
-_LANES = 8
-_INPUTS = ["q", "k", "v", "decay", "beta", "state", "stops"]
+_LANES = 4
+_INPUTS = [
+    *("projected", "history", "state"),
+    *("convolution", "a_log", "dt_bias", "norm"),
+    *("eps", "sizes"),
+]
+_OUTPUTS = ["out", "new_history", "new_state"]
 
 
 def covers(key_size: int, value_size: int) -> bool:
-    """Whether state rows fit their lanes' registers, and fill whole SIMD groups."""
-    return key_size % 32 == 0 and key_size <= 256 and value_size % 4 == 0
+    """Whether a state row fits its lanes' registers, and a head's rows fill one threadgroup."""
+    return key_size % 16 == 0 and key_size <= 256 and value_size % 8 == 0 and value_size <= 128
 
 
 def gated_delta(
-    library: Library, inputs: Sequence[mx.array], state: mx.array, stops: Sequence[int]
-) -> tuple[mx.array, list[mx.array]]:
-    """The outputs for q, k, v, decay and beta, and a new buffer with the state at each stop."""
-    if len(stops) <= SLOTS:
-        return _launch(library, inputs, state, stops, slots=1 if len(stops) == 1 else SLOTS)
-    outputs, states, start = [], [state], 0
-    for index in range(0, len(stops), SLOTS):
-        own = [stop - start for stop in stops[index : index + SLOTS]]
-        rows = [array[:, start : start + own[-1]] for array in inputs]
-        output, captured = _launch(library, rows, states[-1], own, SLOTS)
-        outputs.append(output)
-        states += captured
-        start += own[-1]
-    return mx.concatenate(outputs, axis=1), states[1:]
+    library: Library,
+    projected: mx.array,
+    history: mx.array,
+    state: mx.array,
+    weights: Sequence[mx.array],
+    eps: float,
+) -> tuple[mx.array, mx.array, mx.array]:
+    """Returns the output, the new history and the new state.
 
-
-def _launch(
-    library: Library, inputs: Sequence[mx.array], state: mx.array, stops: Sequence[int], slots: int
-) -> tuple[mx.array, list[mx.array]]:
-    q, _, v, _, _ = inputs
+    `weights` are the convolution, a_log, dt_bias and the norm. gated_delta.metal has the shapes.
+    """
+    sequences, rows, _ = projected.shape
+    _, past, channels = history.shape
     _, heads, value_size, key_size = state.shape
-    names = [f"state{slot}" for slot in range(slots)]
-    kernel = library.kernel("gated_delta", _INPUTS, ["out", *names], {"STATES": ", ".join(names)})
-    # Idle slots get one float each, so that one compiled kernel serves any number of stops.
-    output, *states = kernel(
-        inputs=[*inputs, state, integers(*stops)],
+    threads = _LANES * value_size
+    output, history, state = library.kernel("gated_delta", _INPUTS, _OUTPUTS)(
+        inputs=[projected, history, state, *weights, _number(eps), integers(rows)],
         template=[
-            ("T", q.dtype),
-            ("KEY_HEADS", q.shape[2]),
+            ("T", projected.dtype),
+            ("KEY_HEADS", (channels - heads * value_size) // (2 * key_size)),
             ("KEY_SIZE", key_size),
             ("HEADS", heads),
             ("VALUE_SIZE", value_size),
-            ("SLOTS", slots),
+            ("TAPS", past + 1),
         ],
-        grid=(heads * value_size * _LANES, 1, 1),
-        threadgroup=(128, 1, 1),
-        output_shapes=[v.shape, *[state.shape] * len(stops), *[(1,)] * (slots - len(stops))],
-        output_dtypes=[q.dtype, *[mx.float32] * slots],
+        grid=(heads * threads, sequences, 1),
+        threadgroup=(threads, 1, 1),
+        output_shapes=[(sequences, rows, heads * value_size), history.shape, state.shape],
+        output_dtypes=[projected.dtype, projected.dtype, mx.float32],
     )
-    return output, states[: len(stops)]
+    return output, history, state
+
+
+@functools.cache
+def _number(value: float) -> mx.array:
+    return mx.array([value], mx.float32)

@@ -8,7 +8,7 @@ import pytest
 from mlx_lm.generate import generate_step
 
 from ds4.engine.request import Sampling
-from ds4.model.forward.runner import Packing
+from ds4.model.forward.probe import Packing
 from ds4.service.startup import start
 from ds4.settings import Settings
 from tests.support.asking import ask, ask_all, chat_request

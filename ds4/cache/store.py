@@ -86,7 +86,7 @@ class CheckpointStore:
         return True
 
     def put(self, checkpoint: Checkpoint) -> None:
-        """Takes ownership and copies nothing. Entries that it makes redundant are dropped."""
+        """Takes ownership and waits for no copy. Entries that it makes redundant are dropped."""
         length = checkpoint.cache.length
         del checkpoint.tokens[length:]
         matches = [entry.match(checkpoint.tokens, length) for entry in self._entries]
@@ -96,6 +96,7 @@ class CheckpointStore:
         for match in matches:
             if match.supersedes and self._can_replace(checkpoint, match):
                 self._absorb(checkpoint, match)
+        checkpoint.cache.compact()
         marks = tuple(checkpoint.cache.marks.values())
         self._entries[checkpoint] = _Entry(checkpoint.cache.nbytes, marks)
         self.nbytes += checkpoint.cache.nbytes

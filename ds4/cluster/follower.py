@@ -42,6 +42,7 @@ class Follower:
             "name_marks": self._name_marks,
             "mark": self._mark,
             "keep": lambda mark: mx.async_eval(self._find(mark).arrays()),
+            "compact": lambda cache: self.caches[cache].compact(),
             "fork": self._fork,
             "grow": lambda cache, tokens: self.caches[cache].grow(tokens),
             "rewind": lambda cache, mark: self.caches[cache].rewind(self._find(mark)),

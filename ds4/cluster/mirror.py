@@ -84,6 +84,10 @@ class MirroredCache(SequenceCache):
         self._note("mark", self._orders.number(mark))
         return mark
 
+    def compact(self) -> None:
+        super().compact()
+        self._note("compact")
+
     def keep(self, mark: Mark) -> None:
         super().keep(mark)
         self._orders.add("keep", self._orders.refer(mark))

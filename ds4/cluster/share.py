@@ -9,7 +9,6 @@ from dataclasses import astuple, dataclass
 from importlib.metadata import version
 from typing import Any
 
-import mlx.core as mx
 from mlx import nn
 
 from ds4.cluster.division import CUTS, choose_way
@@ -19,9 +18,9 @@ from ds4.cluster.memory import RankMemory
 from ds4.errors import ModelError
 from ds4.kernels.ops import Ops
 from ds4.model.fit import MB, memory_budget
-from ds4.model.forward.hooks import intercept
 from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span, Step
+from ds4.model.patching import intercept
 from ds4.model.prepare import Placement, PreparedModel, prepare_model
 from ds4.model.source.find import find_model
 from ds4.model.source.source import ModelSource
@@ -52,11 +51,8 @@ class RankRunner(Runner):
     def _call_in_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return self._lockstep.run(lambda: stock(*args, **kwargs))
 
-    def _reproduces(self, expected: mx.array) -> bool:
-        return not self._link.any(not super()._reproduces(expected))
-
-    def _can_capture(self) -> bool:
-        return not self._link.any(not super()._can_capture())
+    def agree(self, holds: bool) -> bool:
+        return not self._link.any(not holds)
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ cover back to `super()`.
 from collections.abc import Callable, Sequence
 
 import mlx.core as mx
-from mlx_lm.models.gated_delta import gated_delta_kernel, gated_delta_ops
 
-from ds4.kernels import reference_sampling
+from ds4.kernels import gated_delta, reference_sampling
 from ds4.kernels.decode_step import DecodeStep
+from ds4.kernels.gated_delta import DeltaResult, DeltaWeights
 from ds4.kernels.layers import (
     AddNorm,
     Block,
@@ -105,32 +105,16 @@ class Ops:
             buffer[:, :, start : start + count] = own
 
     def gated_delta(
-        self,
-        q: mx.array,
-        k: mx.array,
-        v: mx.array,
-        decay: mx.array,
-        beta: mx.array,
-        state: mx.array,
-        stops: Sequence[int],
-    ) -> tuple[mx.array, list[mx.array]]:
-        """One sequence's gated delta rule: its outputs, and its state after each of `stops` rows.
+        self, weights: DeltaWeights, projected: mx.array, history: mx.array, state: mx.array
+    ) -> DeltaResult:
+        """A gated-delta layer between its projections, for sequences with equally many rows.
 
-        Stops ascend and end with the row count. q and k are [1, rows, key heads, key size],
-        v is [1, rows, heads, value size], decay and beta are [1, rows, heads], and a state is
-        float32 [1, heads, value size, key size] in a buffer of its own.
+        `projected` is [sequences, rows, width], with the queries, keys, values, z, b and a side
+        by side. `history` is the convolution's earlier inputs, [sequences, taps - 1, channels],
+        and `state` is float32 [sequences, heads, value size, key size]. Returns the input of the
+        output projection, and the history and the state after the last row, in new buffers.
         """
-        on_gpu = mx.default_device() == mx.gpu and mx.metal.is_available()
-        recur = gated_delta_kernel if on_gpu and k.shape[-1] % 32 == 0 else gated_delta_ops
-        inputs = (q, k, v, decay, beta)
-        outputs, states, start = [], [], 0
-        for stop in stops:
-            pq, pk, pv, pd, pb = inputs if len(stops) == 1 else (x[:, start:stop] for x in inputs)
-            output, state = recur(pq, pk, pv, pd, pb, state)
-            outputs.append(output)
-            states.append(state)
-            start = stop
-        return mx.concatenate(outputs, axis=1) if len(outputs) > 1 else outputs[0], states
+        return gated_delta.reference(weights, projected, history, state)
 
     def pack(
         self, keys: mx.array, values: mx.array, first: int, count: int

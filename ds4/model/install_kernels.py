@@ -15,6 +15,7 @@ from mlx_lm.models.rope_utils import Llama3RoPE
 from ds4.kernels.layers import Block, FeedForward, Matrix, Norm, Offset, Quantization, Rotation
 from ds4.kernels.ops import Ops
 from ds4.model import recognition
+from ds4.model.forward.gated_delta import merge_input_projections
 from ds4.model.fused_decode import fuse_decode
 from ds4.model.patching import intercept
 
@@ -28,6 +29,7 @@ def install_kernels(model: Module, ops: Ops) -> None:
     Ops that beat the model's own modules replace them. Any others get a model that takes fewer
     launches in a decode step.
     """
+    merge_input_projections(model)
     if not ops.speeds_up_layers:
         fuse_decode(model, ops)
         return

@@ -3,6 +3,7 @@
 import mlx.core as mx
 import numpy as np
 
+from ds4.kernels.gated_delta import DeltaWeights
 from ds4.kernels.layers import Block, FeedForward, Matrix, Norm, Quantization, Rotation
 
 
@@ -123,14 +124,51 @@ def attend(queries, segment, scale, sinks=None):
     return np.stack(rows, axis=1)
 
 
-def gated_delta(q, k, v, decay, beta, state):
-    """One sequence, without the batch axis. Returns the outputs and the state after each row."""
-    q, k = (x.repeat(v.shape[1] // x.shape[1], 1) for x in (q, k))
-    outputs, states = [], []
-    for row in range(len(v)):
-        state = state * decay[row, :, None, None]
-        surprise = v[row] - np.einsum("hvk,hk->hv", state, k[row])
-        state = state + np.einsum("h,hv,hk->hvk", beta[row], surprise, k[row])
-        outputs.append(np.einsum("hvk,hk->hv", state, q[row]))
-        states.append(state)
-    return np.stack(outputs), states
+def delta_inputs(dtype, sequences, rows, key_heads=2, key_size=32, heads=4, value_size=8, taps=4):
+    """The arguments of Ops.gated_delta."""
+    make, full = Maker(dtype), Maker(mx.float32)
+    channels = 2 * key_heads * key_size + heads * value_size
+    weights = DeltaWeights(
+        key_heads=key_heads,
+        key_size=key_size,
+        heads=heads,
+        value_size=value_size,
+        convolution=make.noise(channels, taps, 1, scale=0.5),
+        a_log=full.noise(heads) - 1,
+        dt_bias=make.noise(heads),
+        norm=Norm(make.norm(value_size).weight, 0.002),
+    )
+    projected = make.noise(sequences, rows, channels + heads * (value_size + 2))
+    history = make.noise(sequences, taps - 1, channels)
+    return weights, projected, history, full.noise(sequences, heads, value_size, key_size)
+
+
+def gated_delta(weights, projected, history, state):
+    """Returns the output, the history and the state."""
+
+    def logistic(x):
+        return 1 / (1 + np.exp(-x))
+
+    def unit(x):
+        x = x.reshape(len(x), weights.key_heads, -1).repeat(heads // weights.key_heads, 1)
+        return x / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6)
+
+    heads, keys = weights.heads, weights.key_heads * weights.key_size
+    window, state, outputs = exact(history), exact(state), []
+    for token in exact(projected).swapaxes(0, 1):
+        qkv, z, b, a = np.split(token, [weights.channels, -2 * heads, -heads], -1)
+        window = np.concatenate([window, qkv[:, None]], 1)
+        mixed = np.einsum("stc,ct->sc", window, exact(weights.convolution)[..., 0])
+        window = window[:, 1:]
+        q, k, v = np.split(mixed * logistic(mixed), [keys, 2 * keys], -1)
+        q, k, v = unit(q) / np.sqrt(weights.key_size), unit(k), v.reshape(len(v), heads, -1)
+        decay = np.exp(-np.exp(exact(weights.a_log)) * np.logaddexp(0, a + exact(weights.dt_bias)))
+        state = state * decay[..., None, None]
+        surprise = v - np.einsum("shvk,shk->shv", state, k)
+        state = state + np.einsum("sh,shv,shk->shvk", logistic(b), surprise, k)
+        y = np.einsum("shvk,shk->shv", state, q)
+        y *= exact(weights.norm.weight) / np.sqrt(
+            (y * y).mean(-1, keepdims=True) + weights.norm.eps
+        )
+        outputs.append(y.reshape(z.shape) * z * logistic(z))
+    return np.stack(outputs, 1), window, state

@@ -126,19 +126,19 @@ def test_write_rows_does_not_copy_a_buffer_that_is_not_shared(backend):
 
 @each_backend
 @each_dtype
-@pytest.mark.parametrize("stops", [[7], [1, 4, 7]], ids=str)
-@pytest.mark.parametrize("key_size", [32, 8])
-def test_gated_delta(backend, dtype, stops, key_size):
-    make, full = Maker(dtype), Maker(mx.float32)
-    q, k = (make.noise(1, 7, 2, key_size, scale=key_size**-0.5) for _ in range(2))
-    gates = mx.sigmoid(full.noise(1, 7, 4)), mx.sigmoid(make.noise(1, 7, 4))
-    inputs = (q, k, make.noise(1, 7, 4, 12), *gates, full.noise(1, 4, 12, key_size))
-    expected, states = references.gated_delta(*(exact(x)[0] for x in inputs))
-    output, captured = ops_for(backend).gated_delta(*inputs, stops)
-    assert output.dtype == dtype
-    assert_close(output[0], expected, tolerance(backend, dtype))
-    for stop, state in zip(stops, captured, strict=True):
-        assert_close(state[0], states[stop - 1], 2e-5)
+@pytest.mark.parametrize(("sequences", "rows"), [(3, 1), (1, 2), (2, 7)])
+@pytest.mark.parametrize(("key_size", "value_size"), [(32, 12), (8, 16)])
+def test_gated_delta(backend, dtype, sequences, rows, key_size, value_size):
+    inputs = references.delta_inputs(dtype, sequences, rows, 2, key_size, 4, value_size)
+    output, history, state = ops_for(backend).gated_delta(*inputs)
+    expected_output, expected_history, expected_state = references.gated_delta(*inputs)
+    # The kernels leave a key size that is no multiple of 16 to the reference op.
+    exactly = backend != "plain" and key_size == 32
+    limit = tolerance(backend if exactly else "plain", dtype)
+    assert (output.dtype, history.dtype, state.dtype) == (dtype, dtype, mx.float32)
+    assert_close(output, expected_output, limit)
+    assert_close(history, expected_history, 0)
+    assert_close(state, expected_state, 2e-5 if exactly else limit)
 
 
 def test_a_window_costs_no_mask_for_one_row_and_one_shared_mask_for_a_draft():

@@ -10,7 +10,7 @@ from ds4.kernels.metal.sample_case import SampleCase
 from ds4.metal.layers import HeadLayout
 
 ATTEND = AttendCase(mx.bfloat16, heads=2, kv_heads=1, size=64, sinks=mx.bfloat16)
-DELTA = DeltaCase(mx.bfloat16, 2, 64, 4, 8, beta=mx.bfloat16, captures=True)
+DELTA = DeltaCase(mx.bfloat16, 2, 32, 4, 8, 4, (mx.bfloat16, mx.float32) * 2, decodes=False)
 PACK, RESTORE, PACK_8BIT, RESTORE_8BIT = RowsCase(mx.float16, "pack", 2, 64, 32).family()
 SAMPLE = SampleCase(mx.bfloat16, vocabulary=1001, sorts=True)
 ADD_NORM = AddNormCase(mx.bfloat16, width=1100)

@@ -15,10 +15,11 @@ from ds4.kernels.metal import store as store_module
 from ds4.kernels.metal.ops import MetalOps
 from ds4.kernels.metal.store import VerdictStore
 from ds4.kernels.ops import Ops
-from tests.metal.backend import Backend, assert_close, normal
+from tests.kernels.references import delta_inputs
+from tests.metal.backend import Backend, assert_close
 from tests.metal.cases import launch_clock
 
-WRONG = "(v[value_at]) - recalled", "(v[value_at]) + recalled"
+WRONG = "value - recalled", "value + recalled"
 NOT_COMPILING = "memory[i] *= fade;", "memory[i] *= undeclared;"
 
 
@@ -28,10 +29,7 @@ def _fresh_and_brief(cache_folder, monkeypatch):
 
 
 def step(ops, heads=2):
-    q, k = (normal(seed, (1, 4, 1, 32)) / 6 for seed in range(2))
-    rates = mx.sigmoid(normal(2, (1, 4, heads)))
-    v, state = normal(3, (1, 4, heads, 4)), normal(4, (1, heads, 4, 32))
-    return ops.gated_delta(q, k, v, rates, rates, state, [4])[0]
+    return ops.gated_delta(*delta_inputs(mx.float32, 1, 1, key_heads=1, heads=heads))[0]
 
 
 class Start:

@@ -25,6 +25,7 @@ BARRIERS = [
     f"{BARRIER}\n  return x;",
     f"{BARRIER}\nif (id < COLUMNS)",
 ]
+DELTA_BARRIER = f"{BARRIER}\n\n  const device T* token"
 
 
 def name_of(value):
@@ -65,9 +66,13 @@ def test_cases_are_stored_under_different_names():
         (ATTEND, "metal::min(position, end - 1)", "metal::min(position, end)"),
         (ATTEND, "exp(partial[SIZE] - peak)", "exp(peak - partial[SIZE])"),
         (ATTEND, "mass += metal::fast::exp(sink", "mass -= metal::fast::exp(sink"),
-        (DELTA, "(v[value_at]) - recalled", "(v[value_at]) + recalled"),
+        (DELTA, "value - recalled", "value + recalled"),
+        (DELTA, "channel * TAPS + tap", "channel * TAPS + PAST - tap"),
+        (DELTA, "mean_square + eps[0]", "mean_square"),
+        (DELTA, "history + sequence * PAST * CHANNELS", "history"),
+        (DELTA, "at = rows + slot", "at = rows"),
         (DELTA, "memory[i] *= fade;", ""),
-        (DELTA, "head / (HEADS / KEY_HEADS)", "head % KEY_HEADS"),
+        (DELTA, "key_head, head);\n    float", "head % KEY_HEADS, head);\n    float"),
         (ATTEND, "all_partials[task[7]]", "all_partials[0]"),
         (ADD_NORM, "/ WIDTH + eps", "/ WIDTH"),
         (ADD_NORM, " * ds4::load4(weight, column)", ""),
@@ -100,6 +105,7 @@ def test_a_planted_error_is_found_wrong(case, old, new):
         *((ATTEND, barrier) for barrier in BARRIERS),
         (ADD_NORM, BARRIERS[0]),
         *((SAMPLE, barrier) for barrier in BARRIERS[:2]),
+        (DELTA, DELTA_BARRIER),
     ],
     ids=name_of,
 )
@@ -112,4 +118,4 @@ def test_the_emulator_misses_no_removed_barrier(case, barrier):
 
 def test_those_are_all_the_barriers():
     texts = [path.read_text() for path in FOLDER.glob("*.metal")]
-    assert sum(text.count("_barrier(") for text in texts) == len(BARRIERS)
+    assert sum(text.count("_barrier(") for text in texts) == len([*BARRIERS, DELTA_BARRIER])

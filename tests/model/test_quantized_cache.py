@@ -12,7 +12,8 @@ from ds4.cache.disk import tier
 from ds4.cli.options import add_settings, new_parser, read_settings
 from ds4.errors import ModelError
 from ds4.kernels.ops import Ops
-from ds4.model.forward.runner import Packing, Runner
+from ds4.model.forward.probe import Packing
+from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span
 from ds4.model.state.quantized import QuantizedCache, quantize_caches
 from ds4.settings import Speculation

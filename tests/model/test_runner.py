@@ -1,11 +1,14 @@
 """Whatever the packing, marks and rewinds, logits equal those of stock mlx-lm with no cache."""
 
+import io
+
 import mlx.core as mx
 import numpy as np
 import pytest
 
 from ds4.kernels.ops import Ops
-from ds4.model.forward.runner import Packing, Runner
+from ds4.model.forward.probe import Packing
+from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span
 from ds4.model.state.quantized import quantize_caches
 from tests.support.architectures import ARCHITECTURES, CACHE_KINDS
@@ -121,11 +124,13 @@ def smear(module):
     module.model.embed_tokens.__class__ = Smearing
 
 
-def test_a_model_that_mixes_tokens_outside_its_mixer_is_not_packed(tiny_model):
+def test_a_model_that_mixes_tokens_outside_its_mixer_is_not_packed(tiny_model, caplog):
     module, _ = load_model(tiny_model(script=None).path)
     smear(module)
     runner = Runner(module, Ops())
     assert runner.packing is Packing.NONE
+    assert runner.packing_error > 0.1
+    assert f"off by {runner.packing_error:.3g}" in caplog.text
     step = runner.forward([Span(runner.new_cache(), text[:9]) for text in TEXTS])
     for row, text in zip(step.logits, TEXTS, strict=True):
         assert mx.allclose(row, module(mx.array([text[:9]]))[0, -1], atol=1e-4)
@@ -176,3 +181,24 @@ def test_a_batch_decodes_while_its_rings_fill_and_wrap(tiny_model, architecture)
         bench.advance(caches, (1, 1, 3 if step == 12 else 1))
         if step == 18:
             caches = [cache.fork(cache.mark()) for cache in caches]
+
+
+def lazy_ops(arrays):
+    drawing = io.StringIO()
+    mx.export_to_dot(drawing, *arrays)
+    return drawing.getvalue().count("shape=")
+
+
+def piles_up(runner, streams):
+    """Whether more lazy ops wait in the caches after each dozen steps that evaluate only logits."""
+    caches, waiting = [runner.new_cache() for _ in range(streams)], []
+    for _ in range(3):
+        for _ in range(12):
+            mx.eval(runner.forward([Span(cache, [5]) for cache in caches]).logits)
+        waiting.append(lazy_ops([cache.arrays() for cache in caches]))
+    return waiting[2] > waiting[1]
+
+
+@pytest.mark.parametrize("streams", [1, 2])
+def test_evaluating_the_logits_of_decode_steps_is_enough(bench, streams):
+    assert not piles_up(bench.runner, streams)

@@ -9,6 +9,7 @@ import mlx.core as mx
 
 from ds4.kernels.cpu.build import load_kernels
 from ds4.kernels.cpu.machine import InstructionSet
+from ds4.kernels.gated_delta import DeltaResult, DeltaWeights
 from ds4.kernels.layers import (
     Block,
     BlockEnd,
@@ -80,20 +81,14 @@ class CpuOps(Ops):
         self._kernels.write_rows(rows, buffers, starts, counts)
 
     def gated_delta(
-        self,
-        q: mx.array,
-        k: mx.array,
-        v: mx.array,
-        decay: mx.array,
-        beta: mx.array,
-        state: mx.array,
-        stops: Sequence[int],
-    ) -> tuple[mx.array, list[mx.array]]:
-        if k.shape[3] % _HEAD_STEP:
-            return super().gated_delta(q, k, v, decay, beta, state, stops)
-        inputs = (q, k, v, decay, beta, state)
-        output, *states = self._kernels.gated_delta(self._threads, inputs, stops)
-        return output, states
+        self, weights: DeltaWeights, projected: mx.array, history: mx.array, state: mx.array
+    ) -> DeltaResult:
+        if weights.key_size % _HEAD_STEP:
+            return super().gated_delta(weights, projected, history, state)
+        arrays = weights.convolution, weights.a_log, weights.dt_bias, weights.norm.weight
+        inputs = (projected, history, state, *arrays)
+        output, history, state = self._kernels.gated_delta(self._threads, inputs, weights.norm.eps)
+        return output, history, state
 
     def sample(self, logits: mx.array, draws: Sequence[Draw]) -> mx.array:
         tokens: mx.array = self._kernels.sample(self._threads, logits, draws)

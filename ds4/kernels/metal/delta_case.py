@@ -1,17 +1,26 @@
-"""Which gated-delta calls the kernel covers, and how it is tried."""
+"""Which gated-delta calls the kernel covers, how it is called, and how it is tried."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
+from ds4.kernels.gated_delta import DeltaResult, DeltaWeights
+from ds4.kernels.layers import Norm
 from ds4.kernels.metal.case import LAYERS, Case, Run, scratch, type_name
 from ds4.kernels.ops import Ops
 from ds4.metal import gated_delta
-from ds4.metal.library import FLOATS
+from ds4.metal.library import FLOATS, Library
 
 MOST_ROWS = 64
-"""The kernel is timed on short spans only. On a long one, a launch per stop costs nothing."""
+"""The kernel convolves one row at a time. Stock ops convolve a long span's rows all at once."""
+
+
+def launch(
+    library: Library, weights: DeltaWeights, projected: mx.array, history: mx.array, state: mx.array
+) -> DeltaResult:
+    arrays, eps = _arrays(weights), weights.norm.eps
+    return gated_delta.gated_delta(library, projected, history, state, arrays, eps)
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,25 +29,25 @@ class DeltaCase(Case):
     key_size: int
     heads: int
     value_size: int
-    beta: mx.Dtype
-    captures: bool
-    """With a single stop the twin is one launch too, so the two are timed apart."""
+    taps: int
+    weight_types: tuple[mx.Dtype, ...]
+    """Of the convolution, a_log, dt_bias and the norm. MLX compiles each combination anew."""
+    decodes: bool
+    """Whether each sequence has one row. Drafts and short prompts are timed apart from that."""
 
     @staticmethod
-    def of(inputs: Sequence[mx.array], state: mx.array, stops: int) -> "DeltaCase | None":
-        q, k, v, decay, beta = inputs
-        _, rows, key_heads, key_size = k.shape
-        _, _, heads, value_size = v.shape
+    def of(weights: DeltaWeights, projected: mx.array, history: mx.array) -> "DeltaCase | None":
+        rows, dtype = projected.shape[1], projected.dtype
         if not (
             rows <= MOST_ROWS
-            and q.dtype == k.dtype == v.dtype
-            and q.dtype in FLOATS
-            and decay.dtype == state.dtype == mx.float32
-            and decay.shape == beta.shape
-            and gated_delta.covers(key_size, value_size)
+            and dtype == history.dtype
+            and dtype in FLOATS
+            and gated_delta.covers(weights.key_size, weights.value_size)
         ):
             return None
-        return DeltaCase(q.dtype, key_heads, key_size, heads, value_size, beta.dtype, stops > 1)
+        sizes = weights.key_heads, weights.key_size, weights.heads, weights.value_size
+        types = tuple(array.dtype for array in _arrays(weights))
+        return DeltaCase(dtype, *sizes, history.shape[1] + 1, types, rows == 1)
 
     @property
     def kernel(self) -> str:
@@ -48,39 +57,51 @@ class DeltaCase(Case):
     def shape(self) -> str:
         return (
             f"{type_name(self.dtype)}, {self.key_heads}/{self.heads} heads of "
-            f"{self.key_size}/{self.value_size}, {type_name(self.beta)} beta, "
-            + ("several stops" if self.captures else "one stop")
+            f"{self.key_size}/{self.value_size}, {self.taps} taps, "
+            f"{'/'.join(map(type_name, self.weight_types))} weights, "
+            + ("one row" if self.decodes else "several rows")
         )
 
     def family(self) -> Sequence[Case]:
-        return [replace(self, captures=captures) for captures in (False, True)]
+        return [replace(self, decodes=decodes) for decodes in (True, False)]
 
     def trials(self) -> Iterator[Run]:
-        for stops in ([1, 2], [2, 3, 9], range(1, 11)) if self.captures else ([1], [9]):
-            yield self._run(stops, layers=1)
+        for sequences, rows in ((1, 1), (3, 1)) if self.decodes else ((1, 2), (2, 5)):
+            yield self._run(sequences, rows, layers=1)
 
     def workloads(self) -> Iterator[Run]:
-        for stops in ([1, 2], range(1, 7)) if self.captures else ([1], [16]):
-            yield self._run(stops, LAYERS)
+        for sequences, rows in ((1, 1), (8, 1)) if self.decodes else ((1, 4), (1, 32)):
+            yield self._run(sequences, rows, LAYERS)
 
-    def _run(self, stops: Sequence[int], layers: int) -> Run:
-        rows = stops[-1]
-        # Keys longer than 1 make the recurrence diverge.
-        q, k = (
-            scratch(seed, (1, rows, self.key_heads, self.key_size), self.dtype) / 32
-            for seed in range(2)
+    def _run(self, sequences: int, rows: int, layers: int) -> Run:
+        heads, values = self.heads, self.heads * self.value_size
+        channels = 2 * self.key_heads * self.key_size + values
+        # The float32 copy of a case is the exact answer, so no weight may make it round.
+        types = (mx.float32,) * 4 if self.dtype == mx.float32 else self.weight_types
+        weights = DeltaWeights(
+            key_heads=self.key_heads,
+            key_size=self.key_size,
+            heads=heads,
+            value_size=self.value_size,
+            convolution=scratch(0, (channels, self.taps, 1), types[0]) / 2,
+            a_log=scratch(1, (heads,), types[1]) / 2 - 1,
+            dt_bias=scratch(2, (heads,), types[2]),
+            norm=Norm(scratch(3, (self.value_size,), types[3]), 0.01),
         )
-        v = scratch(2, (1, rows, self.heads, self.value_size), self.dtype)
-        decay = 0.75 + scratch(3, (1, rows, self.heads), mx.float32) / 8
-        beta = mx.abs(scratch(4, (1, rows, self.heads), self.beta)) / 2
-        state = scratch(5, (1, self.heads, self.value_size, self.key_size), mx.float32)
+        projected = scratch(4, (sequences, rows, channels + values + 2 * heads), self.dtype)
+        history = scratch(5, (sequences, self.taps - 1, channels), self.dtype)
+        state = scratch(6, (sequences, heads, self.value_size, self.key_size), mx.float32)
 
         def run(ops: Ops) -> list[mx.array]:
-            # Each call waits for the one before, as layers do.
-            hidden, captured = v, []
-            for _ in range(layers):
-                hidden, states = ops.gated_delta(q, k, hidden, decay, beta, state, stops)
-                captured += states
-            return [hidden, *captured]
+            results = ops.gated_delta(weights, projected, history, state)
+            for _ in range(layers - 1):
+                # Each call waits for the one before, as layers do.
+                waiting = mx.depends(projected, list(results))
+                results = ops.gated_delta(weights, waiting, *results[1:])
+            return list(results)
 
         return run
+
+
+def _arrays(weights: DeltaWeights) -> list[mx.array]:
+    return [weights.convolution, weights.a_log, weights.dt_bias, weights.norm.weight]

@@ -8,12 +8,13 @@ from weakref import WeakValueDictionary
 import mlx.core as mx
 
 from ds4.kernels.decode_step import DecodeStep
+from ds4.kernels.gated_delta import DeltaResult, DeltaWeights
 from ds4.kernels.layers import AddNorm, Heads, Norm, Offset, Prologue
+from ds4.kernels.metal import delta_case
 from ds4.kernels.metal.attend_case import MOST_ROWS, AttendCase
 from ds4.kernels.metal.calibration import settle
 from ds4.kernels.metal.case import Case
 from ds4.kernels.metal.check import Clock
-from ds4.kernels.metal.delta_case import DeltaCase
 from ds4.kernels.metal.layer_cases import AddNormCase, PrologueCase
 from ds4.kernels.metal.rows_case import RowsCase
 from ds4.kernels.metal.sample_case import SampleCase
@@ -23,7 +24,7 @@ from ds4.kernels.reference_8bit import Rows8
 from ds4.kernels.reference_sampling import Draw
 from ds4.kernels.segment import Segment
 from ds4.kernels.verdict import Verdict
-from ds4.metal import attention, checkpoint, gated_delta, layers, sampling
+from ds4.metal import attention, checkpoint, layers, sampling
 from ds4.metal.library import Library
 
 
@@ -101,19 +102,11 @@ class MetalOps(Ops):
         return mx.concatenate(outputs) if len(outputs) > 1 else outputs[0]
 
     def gated_delta(
-        self,
-        q: mx.array,
-        k: mx.array,
-        v: mx.array,
-        decay: mx.array,
-        beta: mx.array,
-        state: mx.array,
-        stops: Sequence[int],
-    ) -> tuple[mx.array, list[mx.array]]:
-        inputs = (q, k, v, decay, beta)
-        if not self._runs(DeltaCase.of(inputs, state, len(stops))):
-            return super().gated_delta(*inputs, state, stops)
-        return gated_delta.gated_delta(self._library, inputs, state, stops)
+        self, weights: DeltaWeights, projected: mx.array, history: mx.array, state: mx.array
+    ) -> DeltaResult:
+        if not self._runs(delta_case.DeltaCase.of(weights, projected, history)):
+            return super().gated_delta(weights, projected, history, state)
+        return delta_case.launch(self._library, weights, projected, history, state)
 
     def pack(
         self, keys: mx.array, values: mx.array, first: int, count: int

@@ -1,4 +1,4 @@
-"""Teaches a loaded mlx-lm model to accept layer views. With stock caches it runs as before."""
+"""Makes a loaded mlx-lm model accept layer views. Outside a runner's pass it runs as before."""
 
 import inspect
 import sys
@@ -8,17 +8,24 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models import base, qwen3_5
+from mlx_lm.models import base
+from mlx_lm.models.cache import ArraysCache
 
+from ds4.kernels.ops import Ops
 from ds4.model.forward import gated_delta
+from ds4.model.forward.recurrence import Recurrence
+from ds4.model.forward.stock_mixer import StockMixer
 from ds4.model.forward.views import LayerView, Masks, Routed, RoutedQuantized
+from ds4.model.patching import intercept
 
 _FINAL_NORMS = ("norm", "final_layernorm", "final_norm", "norm_f", "ln_f", "embedding_norm")
 _stock_attention = base.scaled_dot_product_attention
 
 
 class Hooks:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, ops: Ops) -> None:
+        self.recurrence: Recurrence | None = None
+        """While set, recurrent layers run through it."""
         self.rows: mx.array | None = None
         """While set, only these rows reach the output head, which is costly for a long span."""
         for name in {kind.__module__ for part in model.modules() for kind in type(part).__mro__}:
@@ -28,12 +35,37 @@ class Hooks:
         layers = list(model.layers)
         for layer in layers:
             for child in layer.values():
-                if isinstance(child, nn.Module) and _takes_cache(child):
-                    intercept(child, _mixer)
+                if isinstance(child, nn.Module) and "cache" in _parameters(child):
+                    intercept(child, partial(self._mix, _parameters(child), _recurrent(child, ops)))
         norm = _final_norm(model, layers[-1])
         self.picks_rows = norm is not None
         if norm is not None:
             intercept(norm, self._pick)
+
+    def _mix(
+        self,
+        parameters: list[str],
+        recurrent: Callable[..., mx.array],
+        stock: Callable[..., Any],
+        mixer: nn.Module,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        # The input comes first, even if it was passed by name.
+        arguments: dict[str, Any] = {parameters[0]: None}
+        arguments.update(zip(parameters, args, strict=False), **kwargs)
+        given = arguments.get("cache")
+        cache = given.caches[0] if isinstance(given, LayerView) else given
+        if self.recurrence is not None and type(cache) is ArraysCache:
+            return recurrent(self.recurrence, cache, arguments)
+        if not isinstance(given, LayerView) or given.routed:
+            return stock(mixer, *args, **kwargs)
+        outputs = []
+        for index, hidden in enumerate(given.batch.split(arguments.pop(parameters[0]), 1)):
+            own = {name: _share(argument, index) for name, argument in arguments.items()}
+            outputs.append(stock(mixer, hidden, **own))
+        return given.batch.join(outputs)
 
     def _pick(self, stock: Callable[..., Any], norm: nn.Module, hidden: Any, *rest: Any) -> Any:
         if self.rows is not None:
@@ -74,23 +106,11 @@ def _attention(
     return _stock_attention(queries, keys, values, cache, scale, mask, sinks)
 
 
-def _mixer(stock: Callable[..., Any], mixer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    view = next((arg for arg in (*args, *kwargs.values()) if type(arg) is LayerView), None)
-    if view is None or view.routed:
-        return stock(mixer, *args, **kwargs)
-    if isinstance(mixer, qwen3_5.GatedDeltaNet):
-        return gated_delta.mix(mixer, args[0], view)
-    return view.batch.join(
-        [
-            stock(
-                mixer,
-                hidden,
-                *(_share(arg, index) for arg in args[1:]),
-                **{name: _share(arg, index) for name, arg in kwargs.items()},
-            )
-            for index, hidden in enumerate(view.batch.split(args[0], 1))
-        ]
-    )
+def _recurrent(mixer: nn.Module, ops: Ops) -> Callable[..., mx.array]:
+    """What runs in the mixer's place if it turns out to have a recurrent cache."""
+    if isinstance(mixer, gated_delta.LAYERS):
+        return gated_delta.GatedDeltaMixer(mixer, ops)
+    return StockMixer(mixer, type(mixer).__call__)
 
 
 def _share(argument: Any, index: int) -> Any:
@@ -99,8 +119,8 @@ def _share(argument: Any, index: int) -> Any:
     return argument.each[index] if isinstance(argument, Masks) else argument
 
 
-def _takes_cache(module: Any) -> bool:
-    return callable(module) and "cache" in inspect.signature(module.__call__).parameters
+def _parameters(module: Any) -> list[str]:
+    return list(inspect.signature(module.__call__).parameters) if callable(module) else []
 
 
 def _final_norm(model: nn.Module, last_layer: nn.Module) -> nn.Module | None:
@@ -109,13 +129,3 @@ def _final_norm(model: nn.Module, last_layer: nn.Module) -> nn.Module | None:
         if any(item is last_layer for items in lists for item in items):
             return next((trunk[name] for name in _FINAL_NORMS if name in trunk), None)
     return None
-
-
-def intercept(module: Any, handler: Callable[..., Any]) -> None:
-    # A subclass, unlike a wrapper, keeps the attributes that the model's code reads.
-    kind = type(module)
-
-    def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return handler(kind.__call__, self, *args, **kwargs)
-
-    module.__class__ = type(kind.__name__, (kind,), {"__call__": call})

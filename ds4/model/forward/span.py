@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import mlx.core as mx
 
 from ds4.model.state.cache import Mark, SequenceCache
+
+LONGEST_PACKED = 64
+"""In tokens. A longer span fills the hardware by itself, and is faster in the stock layout."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +27,11 @@ class Span:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    @property
+    def inner_stops(self) -> Sequence[int]:
+        """The stops before its end, whose state the cache no longer has after the pass."""
+        return self.stops[:-1] if self.stops and self.stops[-1] == len(self) else self.stops
+
     def lineages(self) -> list[list[int]]:
         """For a tree: each row's ancestors from the root down, and then itself."""
         lineages = [[0]]
@@ -36,13 +45,24 @@ class Span:
         return [len(lineage) - 1 for lineage in self.lineages()]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Step:
     """A forward pass, not yet evaluated. The spans' caches have already moved on."""
 
     logits: mx.array | None
-    """[wanted rows, vocabulary], in the order of the spans."""
+    """[wanted rows, vocabulary], in the order of the spans.
+
+    It is enough to evaluate these: no lazy state then piles up in the caches.
+    """
     marks: list[list[Mark]]
-    """For each span, one per stop."""
-    state: list[mx.array]
-    """To evaluate with the logits: lazy cache state would pile up buffers without end."""
+    """For each span, one per stop. A mark costs nothing until it is kept or rewound to."""
+    caches: Sequence[SequenceCache]
+
+    @cached_property
+    def state(self) -> list[mx.array]:
+        """The caches' buffers, to evaluate a pass that has no logits, or to wait for all of one.
+
+        Do not name them in a decode step's `mx.async_eval`. MLX holds a named array until the
+        step ends, and the next step's write would then copy it.
+        """
+        return [array for cache in self.caches for array in cache.arrays()]

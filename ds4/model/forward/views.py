@@ -15,7 +15,7 @@ from mlx_lm.models.cache import CacheList, KVCache, RotatingKVCache
 from ds4.kernels.ops import Ops
 from ds4.kernels.segment import Segment
 from ds4.model.forward.span import Span
-from ds4.model.state.layer_state import State
+from ds4.model.state.layer_state import StatesAtStops
 from ds4.model.state.quantized import QuantizedCache
 
 
@@ -35,7 +35,7 @@ class Batch:
             self.offset = mx.array(
                 [span.cache.length + depth for span in spans for depth in span.depths()]
             )
-        self.captured: dict[int, list[State]] = {}
+        self.captured: dict[int, StatesAtStops] = {}
         """A recurrent layer's state at each of its span's stops, by the id of its cache."""
         self._tree_masks: dict[tuple[int, int | None], mx.array] = {}
 

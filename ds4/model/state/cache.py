@@ -6,20 +6,31 @@ from functools import cached_property, partial
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.cache import CacheList
+from mlx_lm.models.cache import ArraysCache, CacheList
 
 from ds4.kernels.ops import Ops
 from ds4.model.state.layer_state import Rows, State, Stateful, arrays_in, capacity_for, wrap
+from ds4.model.state.stack import RecurrentState
 
 _MakeLayers = Callable[[], list[Any]]
 
 
-@dataclass(frozen=True, eq=False)
 class Mark:
     """What the window and recurrent layers held at a position. Immutable, so forks share it."""
 
-    position: int
-    states: tuple[State, ...]
+    def __init__(
+        self, position: int, states: tuple[State, ...] | Callable[[], tuple[State, ...]]
+    ) -> None:
+        """Given a function for its states, a mark calls it when they are first needed."""
+        self.position = position
+        self._states = states
+
+    @property
+    def states(self) -> tuple[State, ...]:
+        """One for each of `SequenceCache.stateful`."""
+        if callable(self._states):
+            self._states = self._states()
+        return self._states
 
     def arrays(self) -> list[mx.array]:
         return list(arrays_in(self.states))
@@ -61,18 +72,31 @@ class SequenceCache:
         """A draft head's, which the model never sees."""
         self.length = 0
         self.marks: dict[int, Mark] = {}
-        parts = [wrap(cache, ops) for cache in _leaves(self.layers + self.head_layers)]
-        self.growing = [part for part in parts if isinstance(part, Rows)]
-        self.stateful: list[Stateful] = [part for part in parts if not isinstance(part, Rows)]
+        self.recurrent = RecurrentState(
+            [cache for cache in _leaves(self.layers) if type(cache) is ArraysCache]
+        )
+        leaves = _leaves(self.layers + self.head_layers)
+        self.parts = [wrap(cache, ops, self.recurrent) for cache in leaves]
+        self.growing = [part for part in self.parts if isinstance(part, Rows)]
+        self.stateful: list[Stateful] = [part for part in self.parts if not isinstance(part, Rows)]
 
     def arrays(self) -> list[mx.array]:
-        parts: list[Rows | Stateful] = [*self.growing, *self.stateful]
-        return [array for part in parts for array in part.arrays()]
+        """The buffers of the live state. Those of a stack are shared with other sequences."""
+        return self._own_arrays() + self._stacked_arrays()
 
     @property
     def nbytes(self) -> int:
-        """The live buffers, without the marks."""
-        return sum(array.nbytes for array in self.arrays())
+        """The live buffers, or its share of them, without the marks."""
+        sharing = self.recurrent.stack.size if self.recurrent.stack else 1
+        stacked = sum(array.nbytes for array in self._stacked_arrays())
+        return sum(array.nbytes for array in self._own_arrays()) + stacked // sharing
+
+    def compact(self) -> None:
+        """Call before the cache is set aside, so that it keeps no more alive than `nbytes`.
+
+        Starts to copy its recurrent state out of the batch that it ran in, and does not wait.
+        """
+        self.recurrent.compact()
 
     def footprint(self) -> Footprint:
         """Measured from the buffers, so the cache must have seen a token."""
@@ -82,12 +106,12 @@ class SequenceCache:
         )
 
     def grow(self, tokens: int) -> None:
-        """Make room for a whole prompt. Left alone, a cache copies itself at every chunk."""
+        """Allocates for a whole prompt. Otherwise a cache would copy itself at every chunk."""
         for rows in self.growing:
             rows.grow(tokens)
 
     def mark(self) -> Mark:
-        """Lazy: until it is evaluated, a mark makes the next write copy the windows."""
+        """A mark at the end. Until it is evaluated, the next write has to copy the windows."""
         return Mark(self.length, tuple(part.snapshot() for part in self.stateful))
 
     def resumable(self, limit: int) -> int:
@@ -112,6 +136,7 @@ class SequenceCache:
         return self.marks.get(position) or self._blank().mark()
 
     def rewind(self, mark: Mark) -> None:
+        """Goes back to a mark of this sequence, and drops the marks after it."""
         for rows in self.growing:
             rows.trim(mark.position)
         for part, state in zip(self.stateful, mark.states, strict=True):
@@ -140,9 +165,16 @@ class SequenceCache:
         return fork
 
     def keep(self, mark: Mark) -> None:
+        """Adds the mark to `marks`, and starts to evaluate it."""
         if self.stateful:
             self.marks[mark.position] = mark
             mx.async_eval(mark.arrays())
+
+    def _own_arrays(self) -> list[mx.array]:
+        return [array for part in self.parts for array in part.arrays()]
+
+    def _stacked_arrays(self) -> list[mx.array]:
+        return list(arrays_in(self.recurrent.stack.layers)) if self.recurrent.stack else []
 
     def _mark_at_end(self, position: int) -> Mark:
         assert position == self.length, "a stateful cache resumes only at a mark or at its end"

@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache
@@ -11,11 +11,19 @@ from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache
 from ds4.kernels.ops import Ops
 from ds4.model.state.pooled import PooledCache
 from ds4.model.state.quantized import QuantizedCache
+from ds4.model.state.stack import RecurrentState
 
 GROWTH = KVCache.step
 """Caches allocate this many rows at a time."""
 
 State = tuple[Any, ...]
+"""What one window or recurrent layer held at a position."""
+
+
+class StatesAtStops(Protocol):
+    """A layer's state at each stop of a span. A list will do."""
+
+    def __getitem__(self, index: int, /) -> State: ...
 
 
 def capacity_for(rows: int) -> int:
@@ -43,7 +51,7 @@ class Rows:
         self.cache.offset = min(self.cache.offset, self.rows_at(position))
 
     def fill(self, *buffers: mx.array, rows: int | None = None) -> None:
-        """Start from a copy of their first `rows`, or of all, with room for at least one more."""
+        """Start from a copy of their first `rows`, or of all, with space for at least one more."""
         rows = buffers[0].shape[2] if rows is None else rows
         self._copy(buffers, rows, capacity_for(rows + 1))
 
@@ -89,7 +97,7 @@ class Window:
         return [] if self.cache.keys is None else [self.cache.keys, self.cache.values]
 
     def snapshot(self, back: int = 0) -> State:
-        """`back` looks into the latest update, whose rows all stay until the next one."""
+        """The window as it was `back` tokens ago. Those must all be from the latest update."""
         cache = self.cache
         if cache.keys is None:
             return ()
@@ -119,24 +127,27 @@ class Recurrent:
 
     rows = 1
 
-    def __init__(self, cache: ArraysCache) -> None:
+    def __init__(self, cache: ArraysCache, owner: RecurrentState) -> None:
         self.cache: Any = cache
+        self._owner = owner
 
     def arrays(self) -> list[mx.array]:
+        """Empty while the state is in a stack."""
         return list(arrays_in(self.cache.cache))
 
     def snapshot(self) -> State:
-        # Some models store a slice, which would keep a whole prefill chunk alive.
+        # A slice would keep a whole stack or prefill chunk alive.
         return tuple(
             mx.contiguous(part) if isinstance(part, mx.array) else copy.deepcopy(part)
-            for part in self.cache.cache
+            for part in self._owner.read(self.cache)
         )
 
     def restore(self, state: State, position: int) -> None:
+        self._owner.leave()
         self.cache.cache = copy.deepcopy(list(state))
 
     def bytes_per_token(self) -> int:
-        return sum(array.nbytes for array in self.arrays())
+        return sum(array.nbytes for array in arrays_in(self._owner.read(self.cache)))
 
 
 class Opaque:
@@ -157,15 +168,15 @@ class Opaque:
         self.cache.__dict__ = copy.deepcopy(state[0])
 
     def bytes_per_token(self) -> int:
-        """A guess, good while the cache is within its first allocation."""
+        """An estimate, which assumes that the cache has allocated one block of rows."""
         return sum(array.nbytes for array in self.arrays()) // GROWTH
 
 
 Stateful = Window | Recurrent | Opaque
 
 
-def wrap(cache: Any, ops: Ops) -> Rows | Stateful:
-    # Exact types: a subclass may keep more than its parent does.
+def wrap(cache: Any, ops: Ops, recurrent: RecurrentState) -> Rows | Stateful:
+    # Types must match exactly, because a subclass may keep more state than its parent does.
     if type(cache) is KVCache:
         return Rows(cache, ops)
     if type(cache) is PooledCache:
@@ -175,7 +186,7 @@ def wrap(cache: Any, ops: Ops) -> Rows | Stateful:
     if type(cache) is RotatingKVCache and cache.keep == 0:
         return Window(cache, ops)
     if type(cache) is ArraysCache:
-        return Recurrent(cache)
+        return Recurrent(cache, recurrent)
     return Opaque(cache)
 
 

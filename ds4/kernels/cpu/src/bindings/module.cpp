@@ -7,6 +7,7 @@
 
 #include "../kernels/attention.h"
 #include "../kernels/gated_delta.h"
+#include "mlx/ops.h"
 #include "primitive.h"
 #include "../kernels/sampling.h"
 
@@ -110,28 +111,31 @@ void launch_write_rows(const mx::array& rows, std::vector<mx::array*> buffers,
   for (size_t i = 0; i < buffers.size(); i++) buffers[i]->overwrite_descriptor(outputs[i]);
 }
 
-// `inputs` are q, k, v, decay, beta and state. Returns the outputs, then the states.
+// `inputs` are those of DeltaInputs, in order. Returns the output, the history and the state.
 std::vector<mx::array> launch_gated_delta(const Threads& threads, std::vector<mx::array> inputs,
-                                          std::vector<int> stops) {
-  require(inputs.size() == 6 && inputs[0].ndim() == 4 && inputs[2].ndim() == 4,
-          "the delta rule takes six inputs, of which q, k and v have four axes");
+                                          float eps) {
+  require(inputs.size() == 7 && inputs[0].ndim() == 3 && inputs[1].ndim() == 3 &&
+              inputs[2].ndim() == 4 && inputs[2].size() > 0,
+          "the gated-delta layer takes seven inputs, of which the first have 3, 3 and 4 axes");
   for (auto& input : inputs) type_of(input);
-  mx::Shape q = inputs[0].shape(), v = inputs[2].shape();
-  mx::Shape gates{1, q[1], v[2]}, state{1, v[2], v[3], q[3]};
-  require(q[0] == 1 && v[0] == 1 && v[1] == q[1] && q[2] > 0 && v[2] % q[2] == 0 &&
-              q[3] % 16 == 0 && inputs[1].shape() == q && inputs[3].shape() == gates &&
-              inputs[4].shape() == gates && inputs[5].shape() == state,
-          "the inputs of the delta rule do not fit each other");
-  require(!stops.empty() && std::is_sorted(stops.begin(), stops.end()) && stops.back() == q[1],
-          "stops must ascend and end with the row count");
-  std::vector<mx::Shape> shapes(stops.size() + 1, state);
-  std::vector<mx::Dtype> dtypes(stops.size() + 1, mx::float32);
-  shapes[0] = v;
-  dtypes[0] = inputs[0].dtype();
-  auto kernel = [pool = pool_of(threads), stops](Tensors in, Tensors out) {
-    gated_delta(*pool, {in[0], in[1], in[2], in[3], in[4], in[5]}, stops, out[0], out.subspan(1));
+  mx::Shape projected = inputs[0].shape(), history = inputs[1].shape(), state = inputs[2].shape();
+  int sequences = state[0], heads = state[1], values = heads * state[2], channels = history[2];
+  int key_heads = (channels - values) / (2 * state[3]);
+  require(key_heads > 0 && heads % key_heads == 0 && state[3] % 16 == 0 &&
+              channels == 2 * key_heads * state[3] + values && history[0] == sequences &&
+              projected == mx::Shape{sequences, projected[1], channels + values + 2 * heads} &&
+              inputs[3].shape() == mx::Shape{channels, history[1] + 1, 1} &&
+              inputs[4].shape() == mx::Shape{heads} && inputs[5].shape() == mx::Shape{heads} &&
+              inputs[6].shape() == mx::Shape{state[2]},
+          "the inputs of the gated-delta layer do not fit each other");
+  inputs[3] = mx::flatten(inputs[3]);
+  mx::Dtype dtype = inputs[0].dtype();
+  auto kernel = [pool = pool_of(threads), eps](Tensors in, Tensors out) {
+    gated_delta(*pool, {in[0], in[1], in[2], in[3], in[4], in[5], in[6], eps},
+                {out[0], out[1], out[2]});
   };
-  return launch(kernel, std::move(inputs), std::move(shapes), dtypes);
+  return launch(kernel, std::move(inputs), {{sequences, projected[1], values}, history, state},
+                {dtype, dtype, mx::float32});
 }
 
 mx::array launch_sample(const Threads& threads, const mx::array& logits, nb::sequence sources) {

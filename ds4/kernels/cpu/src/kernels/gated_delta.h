@@ -1,18 +1,20 @@
 #pragma once
 
-#include <span>
-
 #include "pool.h"
 #include "tensor.h"
 
 namespace ds4 {
 
-// See Ops.gated_delta in ops.py. The key size is a multiple of 16.
+// See Ops.gated_delta in ops.py. The convolution is flat, and the key size a multiple of 16.
 struct DeltaInputs {
-  Tensor q, k, v, decay, beta, state;
+  Tensor projected, history, state, convolution, a_log, dt_bias, norm;
+  float eps;
 };
 
-void gated_delta(Pool& pool, const DeltaInputs& in, std::span<const int> stops, const Tensor& out,
-                 std::span<const Tensor> states);
+struct DeltaOutputs {
+  Tensor output, history, state;
+};
+
+void gated_delta(Pool& pool, const DeltaInputs& in, const DeltaOutputs& out);
 
 }  // namespace ds4

@@ -40,11 +40,6 @@ Inputs gather(Pool& pool, const Matrix& matrix, Type precision, const Tensor& x,
                 [&](int row, float* values) { x.read(x.row(first + row), values); });
 }
 
-Floats silu(Floats x) {
-  Floats small = exp_negative(x < 0 ? x : -x);
-  return (x < 0 ? x * small : x) / (1.0f + small);
-}
-
 void feed_forward(Pool& pool, const FeedForward& weights, const Inputs& inputs, Type precision,
                   void* out, Type out_type) {
   thread_local Scratch scratch;

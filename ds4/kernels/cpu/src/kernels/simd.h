@@ -127,6 +127,11 @@ DS4_INLINE Floats exp_negative(Floats x) {
   return x < -87.0f ? Floats{} : series * Floats(Words(twos + 127) << 23);
 }
 
+DS4_INLINE Floats silu(Floats x) {
+  Floats small = exp_negative(x < 0 ? x : -x);
+  return (x < 0 ? x * small : x) / (1.0f + small);
+}
+
 constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
 constexpr int round_up(int count, int size) { return ceil_div(count, size) * size; }
 
