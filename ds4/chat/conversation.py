@@ -27,11 +27,19 @@ class Message:
 
 
 @dataclass(frozen=True)
+class InputGrammar:
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+@dataclass(frozen=True)
 class Tool:
     name: str
     description: str = ""
     parameters: Mapping[str, Any] = field(default_factory=dict)
     strict: bool = False
+    grammar: InputGrammar | None = None
+    """For a tool whose one parameter is the string `input`: what that string must fit."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,8 @@ class Chat:
     thinking: Thinking = Thinking()
     schema: Mapping[str, Any] | None = None
     """A JSON schema that the answer must fit. {"type": "object"} asks for any object."""
+    strict_schema: bool = True
+    """A keyword that cannot be enforced is an error. Otherwise the rest is enforced."""
     template_options: Mapping[str, Any] = field(default_factory=dict)
     continue_last: bool = False
     """The last message is the assistant's, and the reply carries on from its end."""

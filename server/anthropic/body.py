@@ -128,12 +128,14 @@ class MessagesBody(SamplingFields):
         )
         added = (tool for turn in self.messages for tool in turn.added_tools())
         tools = {definition.name: definition.tool() for definition in (*self.tools, *added)}
+        answer = self.output_config.format or self.output_format
         return Chat(
             messages,
             tools=tuple(tools.values()),
             tool_choice=self.tool_choice.choice(),
             thinking=thinking,
-            schema=(self.output_config.format or self.output_format).answer_schema(),
+            schema=answer.answer_schema(),
+            strict_schema=answer.strict,
             template_options=self.chat_template_kwargs,
             continue_last=is_unfinished(messages),
         )

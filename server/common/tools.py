@@ -44,6 +44,7 @@ class Call(Shape):
 class Format(Shape):
     type: Literal["text", "json_object", "json_schema"] = "text"
     given_schema: Json | None = Field(default=None, alias="schema")
+    strict: bool = False
 
     def answer_schema(self) -> Json | None:
         if self.type == "text":

@@ -100,6 +100,7 @@ class ChatBody(OllamaBody):
             tools=tuple(tool.function.tool() for tool in self.tools),
             thinking=thinking,
             schema=self.answer_schema(),
+            strict_schema=False,
             continue_last=is_unfinished(messages),
         )
         return ChatRequest(chat, self.generation())
@@ -124,6 +125,9 @@ class GenerateBody(OllamaBody):
             return CompletionRequest(self.prompt, self.generation())
         system = [Message("system", self.system)] if self.system else []
         chat = Chat(
-            (*system, Message("user", self.prompt)), thinking=thinking, schema=self.answer_schema()
+            (*system, Message("user", self.prompt)),
+            thinking=thinking,
+            schema=self.answer_schema(),
+            strict_schema=False,
         )
         return ChatRequest(chat, self.generation())

@@ -149,6 +149,7 @@ class ChatBody(ChoicesBody):
             tool_choice=self.tool_choice.choice(self.parallel_tool_calls),
             thinking=thinking,
             schema=self.response_format.answer_schema(),
+            strict_schema=(self.response_format.json_schema or self.response_format).strict,
             template_options=self.chat_template_kwargs,
             continue_last=self.continue_final_message and is_unfinished(messages),
         )

@@ -90,6 +90,7 @@ class ResponsesBody(SamplingFields):
             tool_choice=self.tool_choice.choice(self.parallel_tool_calls),
             thinking=thinking,
             schema=self.text.format.answer_schema(),
+            strict_schema=self.text.format.strict,
             template_options=self.chat_template_kwargs,
         )
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include

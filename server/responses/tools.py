@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ds4.chat.conversation import Tool, ToolChoice
+from ds4.chat.conversation import InputGrammar, Tool, ToolChoice
 from ds4.server.common.shapes import Many, Name, Shape, Tools, by_type
 from ds4.server.common.tools import Function
 from ds4.server.http.body import invalid
@@ -76,11 +76,14 @@ class CustomDefinition(Definition):
 
     def offered(self) -> Iterator[Offered]:
         meaning = "The tool's raw input."
+        grammar = None
         if self.format.definition:
+            grammar = InputGrammar(self.format.syntax, self.format.definition)
             meaning += f" It must fit this {self.format.syntax} grammar:\n{self.format.definition}"
         properties = {"input": {"type": "string", "description": meaning}}
         parameters = {"type": "object", "properties": properties, "required": ["input"]}
-        yield Offered(Tool(self.name, self.description, parameters), self.type, self.name)
+        tool = Tool(self.name, self.description, parameters, grammar=grammar)
+        yield Offered(tool, self.type, self.name)
 
 
 class Skill(Shape):

@@ -29,6 +29,25 @@ def test_a_path_may_lack_or_repeat_its_version(talker, path, prefix):
     assert talker.http.get(f"{prefix}/models").json()["object"] == "list"
 
 
+# pydantic writes this for set[Literal["a"]], and llguidance cannot enforce uniqueItems.
+SET = {"type": "array", "items": {"const": "a"}, "uniqueItems": True, "minItems": 1, "maxItems": 1}
+FORMAT = {"type": "json_schema", "name": "set", "schema": SET}
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (CHAT, {"response_format": {"type": "json_schema", "json_schema": FORMAT}}),
+        (RESPONSES, {"text": {"format": FORMAT}}),
+        (MESSAGES, {"output_config": {"format": FORMAT}}),
+        (OLLAMA_CHAT, {"format": SET}),
+        (GENERATE, {"format": SET}),
+    ],
+)
+def test_a_schema_that_is_not_strict_is_enforced_as_far_as_it_can_be(talker, path, fields):
+    assert json.dumps('["a"]') in json.dumps(talker.post(path, **fields))
+
+
 def test_ollamas_roles_have_any_case_and_its_old_samplers_are_ignored(talker):
     messages = [{"role": "System", "content": "Be brief."}, {"role": "User", "content": "Hello"}]
     options = {"typical_p": 0.7, "tfs_z": 0.9, "mirostat": 1}

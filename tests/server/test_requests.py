@@ -9,7 +9,7 @@ from tests.server.deployment import ANSWER, BODIES, HELLO, WEATHER, error_of
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES, OLLAMA_CHAT, GENERATE = BODIES
 NAN = float("nan")
-UNFIT = {"type": "array", "uniqueItems": True}
+UNFIT = {"schema": {"type": "array", "uniqueItems": True}, "strict": True}
 NO_SUCH_TOOL = {"type": "function", "function": {"name": "other"}}
 
 
@@ -51,7 +51,7 @@ WRONG = [
     (CHAT, {"tool_choice": "sometimes"}, "tool_choice.type"),
     (CHAT, {"tool_choice": {"type": "function"}}, "tool_choice.function"),
     (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
-    (CHAT, {"response_format": {"type": "json_object", "schema": UNFIT}}, "response_format"),
+    (CHAT, {"response_format": {"type": "json_schema", "json_schema": UNFIT}}, "response_format"),
     (CHAT, {"tools": [{"function": WEATHER}], "tool_choice": NO_SUCH_TOOL}, "tool_choice"),
     (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
     (CHAT, {"functions": [WEATHER]}, "functions"),
@@ -75,7 +75,7 @@ WRONG = [
     (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "input[0].id"),
     (RESPONSES, {"previous_response_id": "resp_x"}, "previous_response_id"),
     (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
-    (RESPONSES, {"text": {"format": {"type": "json_schema", "schema": UNFIT}}}, "text.format"),
+    (RESPONSES, {"text": {"format": {"type": "json_schema", **UNFIT}}}, "text.format"),
     (RESPONSES, {"tools": [{"type": "fnction", "name": "f"}]}, "tools[0].type"),
     (RESPONSES, {"tools": [{"type": "computer"}]}, "tools[0].type"),
     (RESPONSES, {"tools": [{"type": "shell"}, {"type": "custom", "name": "shell"}]}, "tools"),

@@ -1,4 +1,5 @@
 import json
+import re
 from functools import partial
 
 import jsonschema
@@ -107,6 +108,14 @@ def test_a_custom_tool_in_a_namespace_beside_a_hosted_one(tiny_model):
         second = create(patcher, True, tools=tools, input=[*HELLO, *first.output, result])
     assert second.output_text == ANSWER
     assert second.usage.input_tokens_details.cached_tokens >= first.usage.total_tokens - 1
+
+
+def test_a_custom_tools_grammar_binds_its_input(talker):
+    grammar = {"type": "grammar", "syntax": "regex", "definition": r'[a-c]{2}\n"\d'}
+    tools = [{"type": "custom", "name": "code", "format": grammar}]
+    forced = {"type": "custom", "name": "code"}
+    call = create(talker, True, tools=tools, tool_choice=forced).output[-1]
+    assert re.fullmatch(grammar["definition"], call.input)
 
 
 def test_a_text_format_binds_the_answer(talker):

@@ -1,1 +1,4 @@
-"""Holds a reply to a JSON schema or a tool's format. Start at `rules`."""
+"""Holds a reply to a JSON schema, a tool's format, or a custom tool's grammar.
+
+Start at `rules`, which compiles a request's grammars. `constraint` applies them to one reply.
+"""

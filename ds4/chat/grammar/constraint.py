@@ -1,29 +1,28 @@
 """Holds one reply to its grammar, wherever the reply is not thinking."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 from llguidance import LLMatcher
-from numpy.typing import NDArray
 
+from ds4.chat.grammar.inputs import InputRule, OpenInput
+from ds4.chat.grammar.masks import Mask, Vocabulary, checked
 from ds4.chat.output.scanner import Scanner
-from ds4.errors import EngineError
-
-Mask = NDArray[np.int32]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
     """A request's compiled grammars. Each reply works on copies."""
 
-    encode: Callable[[str], list[int]]
+    vocabulary: Vocabulary | None = None
+    """None if there is no grammar."""
     reply: LLMatcher | None = None
     """Applies from the first token, and allows the answer or the marker that opens a thought."""
     answer: LLMatcher | None = None
     """Applies from the end of a thought."""
     calls: LLMatcher | None = None
     """Applies from where the model chose to begin a call."""
+    inputs: tuple[InputRule, ...] = ()
+    """The grammars of custom tools."""
     elsewhere: Mask | None = None
     """The tokens allowed while no grammar applies."""
 
@@ -32,9 +31,10 @@ class Constraint:
     """Gives the allowed tokens at each step. A reader tells it which part has begun."""
 
     def __init__(self, rules: Rules | None, scanner: Scanner) -> None:
-        self._rules = rules or Rules(encode=lambda _: [])
+        self._rules = rules or Rules()
         self._scanner = scanner
         self._matcher: LLMatcher | None = None
+        self._input: OpenInput | None = None
         self.dropped_text = False
 
     @property
@@ -46,7 +46,7 @@ class Constraint:
         self._begin(self._rules.reply)
 
     def begin_thought(self) -> None:
-        self._matcher = None
+        self._matcher = self._input = None
 
     def begin_answer(self) -> None:
         self._begin(self._rules.answer)
@@ -56,33 +56,42 @@ class Constraint:
         self._begin(self._rules.calls, read)
 
     def consume(self, token: int) -> None:
-        if self._matcher is not None:
+        if self._input is not None:
+            if (call := self._input.consume(token)) is not None:
+                self._matcher, self._input = call, None
+        elif self._matcher is not None:
             self._matcher.consume_token(token)
-            _check(self._matcher)
+            self._open_input(checked(self._matcher))
 
     def allowed(self) -> Mask | None:
+        if self._input is not None:
+            return self._input.allowed()
         if self._matcher is None:
             return self._rules.elsewhere
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
-        _check(self._matcher)
-        return mask
+        return self._vocabulary.allowed_by(self._matcher)
+
+    @property
+    def _vocabulary(self) -> Vocabulary:
+        assert self._rules.vocabulary is not None
+        return self._rules.vocabulary
+
+    def _open_input(self, call: LLMatcher) -> None:
+        for rule in self._rules.inputs:
+            if call.validate_tokens([rule.slot]):
+                call.consume_token(rule.slot)
+                self._input = OpenInput(rule, call, self._vocabulary)
+                return
 
     def _begin(self, grammar: LLMatcher | None, read: str = "") -> None:
         if grammar is None or self._matcher is not None:
             return
         matcher = self._matcher = grammar.deep_copy()
-        matcher.consume_tokens(self._rules.encode(read))
+        matcher.consume_tokens(self._vocabulary.encode(read))
         # The token that ended a marker may have gone on with text that no mask has seen.
-        rest = self._rules.encode(self._scanner.unread)
+        rest = self._vocabulary.encode(self._scanner.unread)
         if not rest or matcher.validate_tokens(rest) == len(rest):
             matcher.consume_tokens(rest)
         else:
             self._scanner.take(len(self._scanner.unread))
             self.dropped_text = True
-        _check(matcher)
-
-
-def _check(matcher: LLMatcher) -> None:
-    if matcher.is_error():
-        cause = matcher.get_error().partition("\n")[0]
-        raise EngineError(f"the reply cannot be held to its schema: {cause}")
+        checked(matcher)

@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from llguidance import regex_to_lark
 
+from ds4.chat.conversation import InputGrammar
 from ds4.chat.tokenizer import whole_characters
 from ds4.errors import RequestError
 
@@ -16,10 +18,18 @@ _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_sepa
 # When two marker tokens share a prefix, llguidance would force that prefix as plain text, after
 # which neither token could be written.
 _OPTIONS = '%llguidance {"no_forcing": true}'
+_QUOTE = r'"\""'
 
 
 class SchemaError(RequestError):
     """A schema cannot be enforced. The message names the keyword."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """As a string schema's "slot", it leaves the string to a grammar of its own: see `inputs`."""
+
+    id: int
 
 
 class Grammar:
@@ -27,6 +37,8 @@ class Grammar:
 
     def __init__(self) -> None:
         self._definitions: dict[str, str] = {}
+        self.slot_ends: dict[int, str | None] = {}
+        """For each slot, the marker that ends its raw string, or None if it is a JSON string."""
 
     def reserve(self) -> str:
         """A name to define later, for a rule that refers to itself."""
@@ -43,7 +55,22 @@ class Grammar:
         """Defines a terminal. Unlike a rule, its expression may use & and ~."""
         return self.define(f"T{len(self._definitions)}", expression)
 
+    def slot(self, slot: Slot, end: str | None) -> str:
+        """The slot, and what ends its string."""
+        self.slot_ends[slot.id] = end
+        return self.rule(f"<[{slot.id}]> {quote(end) if end else _QUOTE}")
+
     def json(self, schema: Schema) -> str:
+        if isinstance(slot := schema.get("slot"), Slot):
+            return self.rule(f"{_QUOTE} {self.slot(slot, None)}")
+        if _holds_slot(
+            schema
+        ):  # llguidance's JSON has no place for a slot, so this is spelled out.
+            members = (
+                f"{quote(json.dumps(key))} /: ?/ {self.json(value)}"
+                for key, value in schema["properties"].items()
+            )
+            return self.rule(f'"{{" {" /, ?/ ".join(members)} "}}"')
         try:
             text = json.dumps({**schema, "x-guidance": _JSON_LAYOUT}, allow_nan=False)
         except ValueError:
@@ -53,6 +80,21 @@ class Grammar:
     def text(self, start: str) -> str:
         lines = [f"{name}: {body}" for name, body in self._definitions.items() if body]
         return "\n".join([_OPTIONS, f"start: {start}", *lines])
+
+
+def _holds_slot(schema: object) -> bool:
+    if not isinstance(schema, Mapping):
+        return False
+    properties = schema.get("properties")
+    members = properties.values() if isinstance(properties, Mapping) else ()
+    return isinstance(schema.get("slot"), Slot) or any(map(_holds_slot, members))
+
+
+def input_text(given: InputGrammar) -> str:
+    """A client's own grammar, ready to compile."""
+    if given.syntax == "regex":
+        return f"{_OPTIONS}\nstart: {regex(given.definition)}"
+    return f"{given.definition}\n{_OPTIONS}"
 
 
 def quote(text: str) -> str:

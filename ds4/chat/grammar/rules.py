@@ -1,16 +1,16 @@
 """Compiles what a request demands of its reply into llguidance grammars."""
 
-import threading
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from collections.abc import Callable, Iterable
 
-import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher
 
 from ds4.chat.conversation import Chat, Tool
-from ds4.chat.grammar.constraint import Mask, Rules
-from ds4.chat.grammar.lark import Grammar, SchemaError, quote
+from ds4.chat.grammar.compiler import Compiler, schema_error
+from ds4.chat.grammar.constraint import Rules
+from ds4.chat.grammar.inputs import InputRule
+from ds4.chat.grammar.lark import Grammar, Schema, SchemaError, Slot, input_text, quote
+from ds4.chat.grammar.masks import Mask, token_mask
+from ds4.chat.grammar.simplify import candidates
 from ds4.chat.output.markers import reply_markers
 from ds4.chat.output.stops import StopIds
 from ds4.chat.output.thinking import Thinker
@@ -18,14 +18,12 @@ from ds4.chat.prompt.capabilities import TemplateCapabilities
 from ds4.chat.prompt.escaping import Escaper
 from ds4.chat.prompt.rendering import Opening, Rendering
 from ds4.chat.tokenizer import Tokenizer
-from ds4.chat.tools.base import CallFormat
+from ds4.chat.tools.library import LibraryCalls
 from ds4.errors import RequestError
 
 _GAP = r"/[ \n]{1,4}/?"
 """Whitespace around markers. It is bounded so that a weak model cannot write it for ever."""
 _ANY_OBJECT = {"type": "object"}
-_SPECIAL = b"\xff"
-"""llguidance's prefix for a token that no text can match."""
 
 
 class RuleMaker:
@@ -38,20 +36,18 @@ class RuleMaker:
         stop_ids: StopIds,
         vocabulary: int,
     ) -> None:
-        self._tokenizer, self._thinker, self._tools = tokenizer, thinker, capabilities.tools
+        self._thinker, self._format = thinker, capabilities.tools.format
         self._stop_ids, self._vocabulary = stop_ids, vocabulary
         # Grammars take a reply's own markers as text, as the reader does.
         markup = "".join(reply_markers(thinker.style, capabilities))
-        self._escaper = Escaper(
-            tokenizer, [text for text in escaper.controls if text not in markup]
-        )
-        self._lock = threading.Lock()
-        self._trie: LLTokenizer | None = None
-        self._compile = lru_cache(maxsize=32)(self._compile_anew)
+        controls = Escaper(tokenizer, [text for text in escaper.controls if text not in markup])
+        stops = [token.id for token in stop_ids.tokens]
+        self._compiler = Compiler(tokenizer, controls, stops, vocabulary)
 
     def make(
         self, chat: Chat, rendering: Rendering, opening: Opening, *, single_call: bool
     ) -> Rules | None:
+        """None if the reply is free. Raises RequestError for what cannot be enforced."""
         choice = chat.tool_choice
         required = choice.mode == "required"
         demands = required or chat.schema is not None
@@ -61,38 +57,39 @@ class RuleMaker:
 
         grammar = Grammar()
         calls = answer = reply = None
-        options = []
+        options: list[str] = []
+        inputs: list[InputRule] = []
         if chat.schema is not None and not required:
             try:
-                content = grammar.json(chat.schema)
-                self._compile(grammar.text(content))
+                schema = _first_enforceable(
+                    candidates(chat.schema, strict=chat.strict_schema), Grammar.json
+                )
+                content = grammar.json(schema)
+                self._compiler.compile(grammar.text(content))
             except SchemaError as error:
                 raise RequestError(f"unsupported schema: {error}", "response_format") from None
             style = self._thinker.style
             header = style.answer_header if style and opening.start != "answering" else ""
             options.append(f"{quote(header)} {content}")
-        if (
-            self._tools
-            and rendering.may_call
-            and (demands or any(tool.strict for tool in chat.tools))
-        ):
-            tools = [
-                tool if tool.strict or required else replace(tool, parameters=_ANY_OBJECT)
-                for tool in chat.tools
-                if choice.name in (None, tool.name)
-            ]
-            rule = self._calls(grammar, self._tools.format, tools, single=single_call)
-            calls = self._compile(grammar.text(rule))
+        # mlx-lm's parsers have no grammar. Agents work with them if a custom tool's is only shown.
+        has_grammar = not isinstance(self._format, LibraryCalls)
+        bound = any(tool.strict or (tool.grammar and has_grammar) for tool in chat.tools)
+        if rendering.may_call and (demands or bound):
+            tools = [tool for tool in chat.tools if choice.name in (None, tool.name)]
+            rules = [self._call_rule(grammar, tool, required, inputs) for tool in tools]
+            rule = self._format.calls_rule(grammar, rules, single=single_call)
+            calls = self._compiler.compile(grammar.text(rule))
             options.append(rule)
         if demands:
             reply, answer = self._whole_reply(grammar, " | ".join(options), rendering, opening)
         if not (demands or calls or banned):
             return None
         return Rules(
-            encode=self._encode,
+            vocabulary=self._compiler.vocabulary() if demands or calls else None,
             reply=reply,
             answer=answer,
             calls=calls,
+            inputs=tuple(inputs),
             elsewhere=self._all_but(banned) if banned else None,
         )
 
@@ -104,87 +101,64 @@ class RuleMaker:
         first = f"{_GAP} ({options})"
         if thinker.style:
             bridge = thinker.style.closing.partition(thinker.style.close)[2].strip()
-            answer = self._compile(grammar.text(f"{_GAP} {quote(bridge)} ({options})"))
+            answer = self._compiler.compile(grammar.text(f"{_GAP} {quote(bridge)} ({options})"))
             if thinker.thinks and rendering.think and opening.start == "fresh":
                 first = f"{_GAP} ({options} | {quote(thinker.style.open)})"
         if opening.start == "answering" and opening.written:
-            reply = self._compile(grammar.text(first)).deep_copy()
-            if not reply.consume_tokens(self._encode(opening.written.content)):
+            reply = self._compiler.compile(grammar.text(first)).deep_copy()
+            if not reply.consume_tokens(
+                self._compiler.vocabulary().encode(opening.written.content)
+            ):
                 raise RequestError("the text to continue does not fit the schema", "messages")
             return reply, answer
-        return self._compile(grammar.text(first)), answer
+        return self._compiler.compile(grammar.text(first)), answer
 
-    def _calls(
-        self, grammar: Grammar, format: CallFormat, tools: Sequence[Tool], *, single: bool
+    def _call_rule(
+        self, grammar: Grammar, tool: Tool, required: bool, inputs: list[InputRule]
     ) -> str:
-        def build(target: Grammar, tool: Tool) -> str:
-            return format.call_rule(target, tool.name, tool.parameters or {"properties": {}})
+        """The rule for a call of `tool`. If the tool has a grammar, that is added to `inputs`."""
 
-        rules = []
-        for tool in tools:
-            try:
-                trial = Grammar()
-                if error := LLMatcher.validate_grammar(trial.text(build(trial, tool))):
-                    raise SchemaError(_cause(error))
-                rules.append(build(grammar, tool))
-            except SchemaError as error:
-                if tool.strict:
-                    message = f"unsupported schema in the tool {tool.name!r}: {error}"
-                    raise RequestError(message, "tools") from None
-                rules.append(format.call_rule(grammar, tool.name, _ANY_OBJECT))
-        return format.calls_rule(grammar, rules, single=single)
+        def build(target: Grammar, parameters: Schema) -> str:
+            return self._format.call_rule(target, tool.name, parameters)
 
-    def _compile_anew(self, lark: str) -> LLMatcher:
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._token_trie(), lark, log_level=0, limits=limits)
-        if matcher.is_error():
-            raise SchemaError(_cause(matcher.get_error()))
-        return matcher
-
-    def _token_trie(self) -> LLTokenizer:
-        """Built at the first request that needs it, to keep it out of start-up."""
-        with self._lock:
-            if self._trie is None:
-                self._trie = self._build_trie()
-            return self._trie
-
-    def _build_trie(self) -> LLTokenizer:
-        stops = [token.id for token in self._stop_ids.tokens]
-        if not stops:
-            raise RequestError("a model that has no stop token cannot follow a schema")
-        special = {*stops, *self._escaper.controls.values()}
-        tokens = [self._tokenizer.token_bytes(id) for id in range(self._vocabulary)]
-        for id, spelling in enumerate(tokens):
-            if id in special or not spelling:
-                tokens[id] = _SPECIAL + (spelling or f"<[{id}]>".encode())
-        source = _TrieSource(tokens, stops[0], self._encode)
-        return LLTokenizer(
-            TokenizerWrapper(source), eos_token=stops, slices=LLTokenizer.json_slices()
-        )
-
-    def _encode(self, text: str) -> list[int]:
-        return self._escaper.encode(self._escaper.escape(text), first=False)
+        try:
+            if tool.grammar is not None:
+                slots = self._compiler.vocabulary().slots
+                if len(inputs) == len(slots):
+                    raise RequestError(f"at most {len(slots)} tools can have a grammar", "tools")
+                slot = slots[len(inputs)]
+                properties = {"input": {"type": "string", "slot": Slot(slot)}}
+                rule = build(grammar, {"properties": properties, "required": ["input"]})
+                matcher = self._compiler.compile(input_text(tool.grammar))
+                spelling = self._compiler.spelling(grammar.slot_ends[slot])
+                inputs.append(InputRule(slot, matcher, spelling))
+                return rule
+            if not (tool.strict or required):
+                return build(grammar, _ANY_OBJECT)
+            schemas = candidates(tool.parameters or {"properties": {}}, strict=tool.strict)
+            return build(grammar, _first_enforceable(schemas, build))
+        except SchemaError as error:
+            if not (tool.strict or tool.grammar):
+                return build(grammar, _ANY_OBJECT)
+            what = "grammar" if tool.grammar else "schema"
+            message = f"unsupported {what} in the tool {tool.name!r}: {error}"
+            raise RequestError(message, "tools") from None
 
     def _all_but(self, banned: Iterable[int]) -> Mask:
-        bits = np.zeros(-(-self._vocabulary // 32) * 32, np.uint8)
-        bits[: self._vocabulary] = 1
-        bits[list(banned)] = 0
-        return np.packbits(bits, bitorder="little").view(np.int32)
+        return token_mask(banned, self._vocabulary, inverted=True)
 
 
-@dataclass
-class _TrieSource:
-    """A tokenizer in the shape that llguidance reads."""
-
-    tokens: list[bytes]
-    eos_token_id: int
-    encode: Callable[[str], list[int]]
-    bos_token_id: None = None
-
-    def __call__(self, text: bytes) -> list[int]:
-        return self.encode(text.decode())
-
-
-def _cause(error: str) -> str:
-    """llguidance follows its message with an excerpt of the grammar."""
-    return error.partition("\n")[0].rpartition("failed to compile JSON schema: ")[2]
+def _first_enforceable(
+    schemas: Iterable[Schema], build: Callable[[Grammar, Schema], str]
+) -> Schema:
+    """The first schema for which `build` makes a valid rule. Else raises the last one's error."""
+    failure = SchemaError("there is no schema")
+    for schema in schemas:
+        try:
+            trial = Grammar()
+            if not (report := LLMatcher.validate_grammar(trial.text(build(trial, schema)))):
+                return schema
+            failure = schema_error(report)
+        except SchemaError as error:
+            failure = error
+    raise failure

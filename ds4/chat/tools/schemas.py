@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from ds4.chat.grammar.lark import Grammar, Schema, SchemaError, quote, regex
+from ds4.chat.grammar.lark import Grammar, Schema, SchemaError, Slot, quote, regex
 
 _JSON_TYPES = {
     str: "string",
@@ -28,7 +28,27 @@ _DATE = (
     r"|\d\d(0[48]|[2468][048]|[13579][26])-02-29"
 )
 _TIME = r"([01]\d|2[0-3])(:[0-5]\d){2}(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
+_MAILBOX_WORD = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
+_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_GROUP = "[0-9a-fA-F]{1,4}"
+_IPV6 = "|".join(
+    [f"({_GROUP}:){{7}}{_GROUP}", f"::({_GROUP}(:{_GROUP}){{0,6}})?", f"({_GROUP}:){{7}}:"]
+    + [f"({_GROUP}:){{{n}}}:({_GROUP}(:{_GROUP}){{0,{6 - n}}})?" for n in range(1, 7)]
+)
+_URI_CHARACTER = "([a-zA-Z0-9._~!$&'()*+,;=:@-]|%[0-9a-fA-F]{2})"
+_URI = (
+    rf"[a-zA-Z][a-zA-Z0-9+.-]*:(//({_URI_CHARACTER}*|\[({_IPV6})\](:\d+)?)|{_URI_CHARACTER}*)"
+    rf"(/{_URI_CHARACTER}*)*(\?({_URI_CHARACTER}|[/?])*)?(#({_URI_CHARACTER}|[/?])*)?"
+)
+_HOURS = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
 _FORMATS = {
+    "duration": rf"P(\d+W|{_HOURS}|(\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_HOURS})?)",
+    "email": rf"{_MAILBOX_WORD}(\.{_MAILBOX_WORD})*@{_LABEL}(\.{_LABEL})+",
+    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "ipv6": _IPV6,
+    "uri": _URI,
     "date": _DATE,
     "time": _TIME,
     "date-time": f"({_DATE})T{_TIME}",
@@ -108,7 +128,8 @@ def members(branch: Schema) -> list[tuple[str, object, bool]]:
     if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
         raise SchemaError("required must be a list of names")
     keys = dict.fromkeys([*properties, *required])
-    return [(key, properties.get(key, {}), key in required) for key in keys]
+    others = branch.get("additionalProperties", {})
+    return [(key, properties.get(key, others), key in required) for key in keys]
 
 
 def refuse_others(branch: Schema, *handled: str) -> None:
@@ -126,6 +147,8 @@ def bounds(branch: Schema, low: str, high: str) -> tuple[int, int | None]:
 
 def raw_string_rule(grammar: Grammar, branch: Schema, end: str) -> str:
     """A string that stands unescaped, and the marker that ends it."""
+    if isinstance(slot := branch.get("slot"), Slot):
+        return grammar.slot(slot, end)
     format = _FORMATS.get(str(branch.get("format")))
     refuse_others(branch, "pattern", "minLength", "maxLength", "format" if format else "")
     shortest, longest = bounds(branch, "minLength", "maxLength")
