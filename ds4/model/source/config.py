@@ -21,6 +21,15 @@ _CONTEXT_KEYS = (
 )
 
 
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise ModelError(f"{path} is not UTF-8 ({error}); save it as UTF-8") from error
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         # From bytes, json finds the encoding itself and skips a byte order mark.

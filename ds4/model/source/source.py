@@ -1,5 +1,6 @@
 """A model's files, read once."""
 
+import codecs
 import json
 import logging
 import tempfile
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ds4.errors import ModelError
-from ds4.model.source.config import context_length, read_json
+from ds4.model.source.config import context_length, read_json, read_text
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,8 @@ JSON_FILES = (
     "added_tokens.json",
     "chat_template.json",
 )
+TEXT_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "chat_template.jinja")
+"""Only transformers reads these."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,8 +62,8 @@ class ModelSource:
     def clean_folder(self) -> Iterator[Path]:
         """A temporary folder for mlx-lm and transformers, which read only from disk.
 
-        It holds the JSON as it was read here, and links to the other files. Of the weights it
-        has only `weight_files`, because mlx-lm reads every model*.safetensors that it finds.
+        They take only plain UTF-8, so it holds clean copies where needed, and links otherwise.
+        Of the weights it has only `weight_files`, as mlx-lm reads every model*.safetensors.
         """
         with tempfile.TemporaryDirectory(prefix="ds4-") as scratch:
             # transformers files a model's own code under the name of its folder.
@@ -71,9 +74,16 @@ class ModelSource:
             for entry in self.path.iterdir():
                 if entry.name in self.files:
                     (folder / entry.name).write_text(json.dumps(self.files[entry.name]))
+                elif entry.name in TEXT_FILES and _has_byte_order_mark(entry):
+                    (folder / entry.name).write_text(read_text(entry), encoding="utf-8")
                 elif entry.suffix != ".safetensors":
                     (folder / entry.name).symlink_to(entry)
             yield folder
+
+
+def _has_byte_order_mark(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(3) == codecs.BOM_UTF8
 
 
 def _read_if_there(path: Path) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from ds4.chat.tokenizer import CallParser, Tokenizer
 from ds4.errors import ModelError
 from ds4.model.architectures.deepseek_v4.chat import choose_template
 from ds4.model.architectures.deepseek_v4.config import MODEL_TYPE as DEEPSEEK_V4
-from ds4.model.source.config import read_json
-from ds4.model.source.source import ModelSource
+from ds4.model.source.config import read_json, read_text
+from ds4.model.source.source import TEXT_FILES, ModelSource
 
 
 def load_tokenizer(source: ModelSource) -> Tokenizer:
@@ -23,8 +23,7 @@ def load_tokenizer(source: ModelSource) -> Tokenizer:
         with source.clean_folder() as folder:
             tokenizer = _adapt(utils.load_tokenizer(folder, options), source)
     except Exception as error:  # The libraries raise every kind, bare Exception among them.
-        message = f"cannot load the tokenizer in {source.path}: {_cause(error)}"
-        raise ModelError(message) from error
+        raise _explain(source, error) from error
     # transformers makes up an empty vocabulary when the files are missing.
     if "a" not in tokenizer.decode(tokenizer.encode("a")).split():
         raise ModelError(f"{source.path} has no usable tokenizer.json or tokenizer.model")
@@ -100,7 +99,16 @@ def _trained_id(token: str, inner: Any, source: ModelSource) -> int | str:
     return id if any(entry.get("content") == token for entry in added) else token
 
 
-def _cause(error: Exception) -> str:
-    if "trust_remote_code" in str(error):
-        return "it needs the model's own code, which runs only with --trust-remote-code"
-    return " ".join(str(error).split()) or type(error).__name__
+def _explain(source: ModelSource, error: Exception) -> ModelError:
+    """The libraries' errors name no file, so each file that they read is tried by itself."""
+    names = (*TEXT_FILES, "tokenizer.model", "tokenizer_config.json", "config.json")
+    suspects = [name for name in names if (source.path / name).exists()]
+    for name in set(suspects).intersection(TEXT_FILES):
+        read_text(source.path / name)
+        if name.endswith(".json"):
+            read_json(source.path / name)
+    cause = " ".join(str(error).split()) or type(error).__name__
+    if "trust_remote_code" in cause:
+        return ModelError(f"{source.path} has a tokenizer that runs only with --trust-remote-code")
+    advice = f"check {', '.join(suspects)}" if suspects else "download the model again"
+    return ModelError(f"cannot load the tokenizer in {source.path} ({cause}); {advice}")
