@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, cast
 
 from ds4.chat.conversation import Chat, Message, Role
@@ -12,6 +13,7 @@ from ds4.chat.output.deltas import Reasoning, Text
 from ds4.chat.prompt.switches import read_thinking
 from ds4.engine.request import Sampling
 from ds4.errors import RequestError
+from ds4.file_limit import lenient_file_limit
 from ds4.service.events import Finished, Output
 from ds4.service.requests import ChatRequest, CompletionRequest, Generation
 from ds4.settings import Settings
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from ds4.service.service import Service
 
 Messages = str | Sequence[Mapping[str, str]]
+
+_open_services: set["Service"] = set()
 
 
 class Options(TypedDict, total=False):
@@ -62,8 +66,8 @@ class Model:
 
     def __init__(self, service: "Service") -> None:
         self._service = service
-        # By the time plain atexit handlers run, the thread pool that writes checkpoints is shut.
-        getattr(threading, "_register_atexit", atexit.register)(service.close)
+        _close_all_at_exit()
+        _open_services.add(service)
 
     @property
     def name(self) -> str:
@@ -110,6 +114,7 @@ class Model:
     def close(self) -> None:
         """Saves checkpoints to disk and frees the model."""
         self._service.close()
+        _open_services.discard(self._service)
 
     def __enter__(self) -> Self:
         return self
@@ -139,8 +144,9 @@ def load(
 ) -> Model:
     """Load a folder or a Hugging Face name. None is the default model for this machine."""
     # Imported late, so that importing ds4 does not load MLX.
-    from ds4.service.checks import checked
-    from ds4.service.startup import start
+    with lenient_file_limit():
+        from ds4.service.checks import checked
+        from ds4.service.startup import start
 
     settings = Settings(
         model=None if model is None else os.fspath(model),
@@ -149,6 +155,18 @@ def load(
         trust_remote_code=bool(checked("trust_remote_code", _switch(trust_remote_code))),
     )
     return Model(start(settings))
+
+
+@cache
+def _close_all_at_exit() -> None:
+    """One hook serves all models, because a hook cannot be removed and would keep its model."""
+
+    def close_all() -> None:
+        for service in list(_open_services):
+            service.close()
+
+    # By the time plain atexit handlers run, the thread pool that writes checkpoints is shut.
+    getattr(threading, "_register_atexit", atexit.register)(close_all)
 
 
 def _chat_request(

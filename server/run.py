@@ -8,6 +8,7 @@ import socket
 import uvicorn
 
 from ds4.errors import Ds4Error
+from ds4.interrupts import STOP_SIGNALS, on_signals
 from ds4.server.app import create_app
 from ds4.server.gateway import Gateway
 from ds4.server.http.access import Access, is_loopback
@@ -50,19 +51,14 @@ def url_of(sock: socket.socket) -> str:
 
 
 def serve(service: Service, sock: socket.socket, access: Access) -> None:
-    """Serve until SIGINT or SIGTERM, then let open responses drain, and return."""
+    """Serve until SIGINT, SIGTERM or SIGHUP, then let open responses drain, and return."""
     server = Server(Gateway(service), access)
     # uvicorn raises the signal again once it has stopped. These handlers absorb it.
-    signals = (signal.SIGINT, signal.SIGTERM)
-    previous = [signal.signal(number, server.handle_exit) for number in signals]
-    try:
+    with on_signals((signal.SIGINT, *STOP_SIGNALS), server.handle_exit):
         logger.info("Serving %s at %s", service.info.name, url_of(sock))
         if access.key is None and not is_loopback(sock.getsockname()[0]):
             logger.warning("Anyone who can reach this address can use the model: set --api-key")
         server.run([sock])
-    finally:
-        for number, handler in zip(signals, previous, strict=True):
-            signal.signal(number, handler)
 
 
 class Server(uvicorn.Server):

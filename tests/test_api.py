@@ -1,8 +1,12 @@
+import gc
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import mlx.core as mx
 import numpy as np
+import psutil
 import pytest
 
 import ds4
@@ -112,3 +116,22 @@ def test_values_that_python_programs_have_at_hand_are_taken(model):
     bias = {np.int32(65): 1000, 66: float("-inf")}
     assert model.complete(np.array([97, 98]), logit_bias=bias, **options).text == "AA"
     assert model.chat("Hi", think=0, presence_penalty=3, max_tokens=1).text == "Ahoy"
+
+
+def test_loading_and_closing_leaves_nothing_behind(tiny):
+    def cycle():
+        with ds4.load(tiny.path) as model:
+            model.chat("Hi", max_tokens=2)
+        return weakref.ref(model._service)
+
+    def counts():
+        gc.collect()
+        return np.array([process.num_threads(), process.num_fds(), mx.get_active_memory()])
+
+    process = psutil.Process()
+    cycle(), cycle()
+    before = counts()
+    services = [cycle() for _ in range(20)]
+    # The last model's threads may still be ending.
+    assert (counts() - before <= [3, 0, 4096]).all()
+    assert not any(service() for service in services[:-1])

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import logging
 import shlex
-import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -24,23 +23,23 @@ from ds4.bench.render import page, terminal
 from ds4.bench.report import Report
 from ds4.bench.suites import SUITES
 from ds4.errors import Ds4Error
-from ds4.interrupts import INTERRUPTED, exit_on_interrupt
+from ds4.file_limit import lenient_file_limit
+from ds4.interrupts import INTERRUPTED, STOP_SIGNALS, exit_on_interrupt, on_signals
 from ds4.settings import Settings
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = flags.parse(sys.argv[1:] if arguments is None else arguments)
-    previous = signal.signal(signal.SIGTERM, interrupt)
     try:
-        return {"server": _server, "engine": _engine, "compare": _compare}[options.mode](options)
+        run = {"server": _server, "engine": _engine, "compare": _compare}[options.mode]
+        with on_signals(STOP_SIGNALS, interrupt), lenient_file_limit():
+            return run(options)
     except Ds4Error as error:
         print(f"ds4-bench: {error}", file=sys.stderr)
     except OSError as error:
         print(f"ds4-bench: {error.filename or 'error'}: {error.strerror or error}", file=sys.stderr)
     except KeyboardInterrupt:
         return INTERRUPTED
-    finally:
-        signal.signal(signal.SIGTERM, previous)
     return 1
 
 

@@ -24,7 +24,7 @@ class Launched:
 
 
 def interrupt(number: int, frame: object) -> None:
-    """A SIGTERM handler that acts as Ctrl-C, so that launched servers are stopped too."""
+    """A signal handler that acts as Ctrl-C, so that launched servers are stopped too."""
     # `timeout` sends the signal twice, and the second would cut the clean-up short.
     signal.signal(number, lambda *_: None)
     raise KeyboardInterrupt

@@ -1,30 +1,27 @@
-"""How the commands log, and how they end on an ordinary mistake."""
+"""How a command starts a model, and how it ends."""
 
-import logging
 import os
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from ds4.cli.private_log import PrivateFormatter
 from ds4.errors import Ds4Error
-from ds4.interrupts import INTERRUPTED
+from ds4.file_limit import lenient_file_limit
+from ds4.interrupts import INTERRUPTED, always_closing, exit_on_interrupt
+from ds4.settings import Settings
 
-
-def show_log(level: int, private: bool = False) -> None:
-    """A `private` log leaves exceptions' messages out of its tracebacks."""
-    formatter = PrivateFormatter if private else logging.Formatter
-    handler = logging.StreamHandler()
-    handler.setFormatter(formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
-    logging.basicConfig(handlers=[handler])
-    logging.getLogger("ds4").setLevel(level)
+if TYPE_CHECKING:
+    from ds4.service.service import Service
 
 
 @contextmanager
-def one_line_errors(program: str) -> Iterator[None]:
+def as_command(program: str) -> Iterator[None]:
+    """Turns an ordinary mistake into one line and an exit status."""
     try:
-        yield
+        with exit_on_interrupt(), lenient_file_limit():
+            yield
     except Ds4Error as error:
         sys.exit(f"{program}: {error}")
     except KeyboardInterrupt:
@@ -33,3 +30,13 @@ def one_line_errors(program: str) -> Iterator[None]:
         # Python flushes stdout once more as it exits, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
+
+
+@contextmanager
+def running(settings: Settings) -> Iterator["Service"]:
+    """Loads the model, and saves its checkpoints when the block ends or a stop signal comes."""
+    from ds4.service.startup import start  # Late, so that --help answers at once.
+
+    service = start(settings)
+    with always_closing(service.close):
+        yield service

@@ -4,11 +4,11 @@ import argparse
 import json
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
-from ds4.cli.console import show_log
+from ds4.cli.console import running
+from ds4.cli.log import show_log
 from ds4.cli.options import add_settings, read_settings
 from ds4.settings import Settings
 
@@ -43,12 +43,11 @@ def _examine(settings: Settings, recheck: bool) -> Report:
 
     from ds4.bench.machine import describe
     from ds4.kernels.metal.store import VerdictStore
-    from ds4.service.startup import start
 
     machine = describe()
     if recheck:
         VerdictStore.for_this_machine().forget()
-    with closing(start(settings)) as service:
+    with running(settings) as service:
         info, status = service.info, service.status()
     return {
         "format": FORMAT,

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 from ds4.cli import cache, doctor
 from ds4.cli.chat import command as chat
-from ds4.cli.console import one_line_errors
+from ds4.cli.console import as_command
 from ds4.cli.options import new_parser
-from ds4.interrupts import exit_on_interrupt
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -25,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     # A command's own defaults would silently replace the flags before it.
     if arguments.command and arguments.command != argv[0]:
         parser.error(f"flags go after the command: ds4 {arguments.command} ...")
-    with one_line_errors(parser.prog), exit_on_interrupt():
+    with as_command(parser.prog):
         arguments.run(arguments)
 
 

@@ -1,10 +1,13 @@
 """The flags that the commands share. Each sets the field of Settings that it is stored under."""
 
 import argparse
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from importlib.metadata import version
+from itertools import pairwise
 from pathlib import Path
+from typing import Any, NoReturn
 
 from ds4.cli.speculation import add_speculation, read_speculation
 from ds4.cli.values import number, whole_number
@@ -13,9 +16,25 @@ from ds4.settings import Settings
 _DEFAULTS = Settings()
 
 
+class _Parser(argparse.ArgumentParser):
+    _given: Sequence[str] = ()
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._given = sys.argv[1:] if args is None else args
+        return super().parse_known_args(args, namespace)
+
+    def error(self, message: str) -> NoReturn:
+        # argparse takes an unknown flag's value for the name of a command, and blames the value.
+        for flag, value in pairwise(self._given):
+            unknown = flag.startswith("-") and flag.split("=")[0] not in self._option_string_actions
+            if unknown and f"invalid choice: {value!r}" in message:
+                super().error(f"unrecognized arguments: {flag} {value}")
+        super().error(message)
+
+
 def new_parser(program: str, description: str) -> argparse.ArgumentParser:
     # An abbreviation that works today would break when a later flag shares its start.
-    parser = argparse.ArgumentParser(prog=program, description=description, allow_abbrev=False)
+    parser = _Parser(prog=program, description=description, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"ds4 {version('ds4')}")
     return parser
 

@@ -3,15 +3,14 @@
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import closing
 from typing import get_args
 
 from ds4.cli.access import add_access, read_access
-from ds4.cli.console import one_line_errors, show_log
+from ds4.cli.console import as_command, running
+from ds4.cli.log import show_log
 from ds4.cli.options import add_settings, new_parser, read_settings
 from ds4.cli.values import whole_number
 from ds4.errors import Ds4Error
-from ds4.interrupts import exit_on_interrupt
 from ds4.settings import Parallel
 
 
@@ -31,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add_settings(parser)
     arguments = parser.parse_args(argv)
     show_log(logging.INFO, private=arguments.trace is None)
-    with one_line_errors(parser.prog), exit_on_interrupt():
+    with as_command(parser.prog):
         settings, access = read_settings(arguments), read_access(arguments)
         if "MLX_RANK" in os.environ:
             from ds4.cluster.serving import join, run_rank
@@ -44,11 +43,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         # Imported late, so that --help and a taken port answer at once.
         from ds4.server.run import listen, serve
 
-        with listen(arguments.host, arguments.port) as sock:
-            from ds4.service.startup import start
-
-            with closing(start(settings)) as service:
-                serve(service, sock, access)
+        with listen(arguments.host, arguments.port) as sock, running(settings) as service:
+            serve(service, sock, access)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing
 from typing import NoReturn
 
 import mlx.core as mx
@@ -16,6 +15,7 @@ from ds4.cluster.follower import Follower
 from ds4.cluster.leader import Leader, for_cluster
 from ds4.cluster.link import Link
 from ds4.errors import Ds4Error
+from ds4.interrupts import always_closing
 from ds4.server.http.access import Access
 from ds4.server.run import listen, serve
 from ds4.service.startup import start
@@ -62,7 +62,8 @@ def _lead(
     leader = Leader(link, way)
     farewell = threading.Timer(_LONGEST_FAREWELL, _abandon, ["the other ranks do not answer"])
     try:
-        with sock, closing(start(settings, leader)) as service:
+        service = start(settings, leader)
+        with sock, always_closing(service.close):
             _watch(link, settings.step_timeout, lambda: os.kill(os.getpid(), signal.SIGTERM))
             serve(service, sock, access)
             if link.broken.is_set():

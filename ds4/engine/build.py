@@ -47,6 +47,7 @@ def build_loop(
     source: ModelSource, settings: Settings, host: Host | None = None
 ) -> tuple[StepLoop, Profile]:
     host = host or Host()
+    device.borrow_cpu_stream()
     weights = weights_identity(source) if settings.kv_disk_space_mb else None
     device.return_freed_memory()  # What loading the tokenizer left behind.
     model, most_bytes = host.prepare(source, settings)
@@ -88,7 +89,8 @@ def release_thread() -> None:
     mx.synchronize()
     mx.clear_cache()
     memory.give_back()
-    mx.clear_streams()
+    device.release_streams()
+    device.return_freed_memory()
 
 
 def _warm_up(runner: Runner) -> float:

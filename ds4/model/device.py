@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import threading
 
 import mlx.core as mx
 import numpy as np
@@ -16,6 +17,9 @@ _MOST_POOLED_CPU = 32 << 20
 _PAGE_BYTES = 16 << 10
 _WIRED_MARGIN = 32 << 20
 _padding: list[mx.array] = []
+
+_spare_streams: list[mx.Stream] = []
+_thread = threading.local()
 
 
 def has_gpu() -> bool:
@@ -63,6 +67,26 @@ def wire_allocated(wanted: bool) -> None:
     size = _WIRED_MARGIN
     while (size := size // 2) >= _PAGE_BYTES:
         _padding.append(mx.array(np.zeros(size, np.uint8)))
+
+
+def borrow_cpu_stream() -> None:
+    """Gives this thread a CPU stream that an earlier model has used, if there is one.
+
+    MLX would make a new one for each thread, and never ends the worker thread behind it.
+    """
+    try:
+        _thread.stream = _spare_streams.pop()
+    except IndexError:
+        _thread.stream = mx.new_thread_unsafe_stream(mx.cpu)
+    mx.set_default_stream(_thread.stream)
+
+
+def release_streams() -> None:
+    """The last MLX call of a thread."""
+    mx.synchronize()
+    mx.clear_streams()
+    if stream := vars(_thread).pop("stream", None):
+        _spare_streams.append(stream)
 
 
 def release_pool() -> None:

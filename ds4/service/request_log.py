@@ -3,10 +3,11 @@
 import json
 import logging
 import os
+from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from ds4.chat.format import ChatFormat
 from ds4.errors import Ds4Error
@@ -22,7 +23,7 @@ TRACE_VERSION = 1
 class RequestLog:
     def __init__(self, chats: ChatFormat, trace: Path | None) -> None:
         self._chats = chats
-        self._trace = None if trace is None else _open_private(trace)
+        self._trace = None if trace is None else _Trace(trace)
 
     def record(self, turn: Turn) -> None:
         number = turn.tickets[0].sequence.number
@@ -47,7 +48,7 @@ class RequestLog:
                     for index, ending in sorted(turn.endings.items())
                 ],
             }
-            print(json.dumps(record), file=self._trace, flush=True)
+            self._trace.append(record)
 
     def close(self) -> None:
         if self._trace is not None:
@@ -60,12 +61,35 @@ class RequestLog:
         return self._chats.message_at(turn.chat, resume.diverged)
 
 
-def _open_private(path: Path) -> TextIO:
-    try:
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    except OSError as error:
-        raise Ds4Error(f"cannot write the trace to {path}: {error.strerror}") from error
-    return os.fdopen(descriptor, "a", encoding="utf-8")
+class _Trace:
+    """A file of JSON lines that only its owner can read. It holds whole lines only."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._failing = path, False
+        try:
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        except OSError as error:
+            raise Ds4Error(f"cannot write the trace to {path}: {error.strerror}") from error
+        # Unbuffered, so that no failed write is left to fail again at exit.
+        self._file = os.fdopen(descriptor, "ab", buffering=0)
+
+    def append(self, record: dict[str, Any]) -> None:
+        """Leaves the record out if it cannot be written, and warns once until one can be."""
+        line, written = f"{json.dumps(record)}\n".encode(), 0
+        try:
+            while written < len(line):
+                written += self._file.write(line[written:])
+            self._failing = False
+        except OSError as error:
+            if written:
+                with suppress(OSError):
+                    self._file.truncate(self._file.tell() - written)
+            if not self._failing:
+                log.warning("Cannot write the trace to %s: %s", self._path, error.strerror)
+            self._failing = True
+
+    def close(self) -> None:
+        self._file.close()
 
 
 def _cache_summary(turn: Turn, choice: Choice, differing: int | None) -> str:

@@ -14,7 +14,7 @@ MAX_CHOICES = 128
 MAX_OPEN_REPLIES = 512
 """Running or waiting. Each choice is one."""
 MAX_CONNECTIONS = 1024
-"""Importing mlx-lm limits the process to 2048 open files."""
+"""Or half the process's limit on open files, if that is less."""
 
 MAX_BACKLOG = 8192
 """Events, of which a token is one or two, that may wait for a client that is not reading."""

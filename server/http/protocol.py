@@ -1,6 +1,7 @@
 """HTTP connections, of which only so many stay open."""
 
 import asyncio
+from resource import RLIMIT_NOFILE, getrlimit
 from time import monotonic
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -15,7 +16,7 @@ class BoundedProtocol(H11Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._idle_since = monotonic()
-        if len(self.connections) > MAX_CONNECTIONS:
+        if len(self.connections) > min(MAX_CONNECTIONS, getrlimit(RLIMIT_NOFILE)[0] // 2):
             idle = (
                 each
                 for each in self.connections

@@ -168,3 +168,10 @@ def test_ctrl_c_does_not_wait_for_loading(tiny_model, tmp_path):
     compiler.chmod(0o700)
     environment = {"CXX": str(compiler), "DS4_CACHE_DIR": str(tmp_path)}
     interrupt("ds4-server", tiny_model().path, began.exists, **environment)
+
+
+@pytest.mark.parametrize("line", ["--bits 4", "-p Hi --bits 4", "cache --bits 4 ls"])
+def test_an_unknown_flag_is_blamed_and_not_its_value(line, capsys):
+    with pytest.raises(SystemExit):
+        import_module(MODULES["ds4"]).main(line.split())
+    assert capsys.readouterr().err.endswith("error: unrecognized arguments: --bits 4\n")

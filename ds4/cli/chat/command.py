@@ -3,11 +3,11 @@
 import argparse
 import logging
 import sys
-from contextlib import closing
 from pathlib import Path
 
 from ds4.chat.conversation import Chat, Message
-from ds4.cli.console import show_log
+from ds4.cli.console import running
+from ds4.cli.log import show_log
 from ds4.cli.options import add_settings, read_settings
 from ds4.cli.values import whole_number
 from ds4.engine.request import Sampling
@@ -74,9 +74,8 @@ def _show_slow_steps() -> None:
 def _answer(settings: Settings, request: ChatRequest) -> None:
     from ds4.cli.chat.reply import stream_reply
     from ds4.cli.chat.screen import Screen
-    from ds4.service.startup import start
 
-    with closing(start(settings)) as service:
+    with running(settings) as service:
         if stream_reply(service, request, Screen()).interrupted:
             sys.exit(INTERRUPTED)
 
@@ -88,7 +87,6 @@ def _converse(settings: Settings, system: tuple[Message, ...], generation: Gener
     screen.note("Loading the model...")
     from ds4.cli.chat.editor import typed_lines
     from ds4.cli.chat.session import Session
-    from ds4.service.startup import start
 
-    with closing(start(settings)) as service:
+    with running(settings) as service:
         Session(service, screen, system, generation).run(typed_lines())
