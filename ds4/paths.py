@@ -8,3 +8,7 @@ import platformdirs
 
 def cache_folder() -> Path:
     return Path(os.environ.get("DS4_CACHE_DIR") or platformdirs.user_cache_dir("ds4"))
+
+
+def checkpoint_folder(chosen: Path | None) -> Path:
+    return (cache_folder() / "checkpoints" if chosen is None else chosen.expanduser()).absolute()

@@ -9,11 +9,39 @@ import numpy as np
 Tokens: TypeAlias = "array[int]"
 
 
+class ModelInput:
+    """The tokens that the model reads, and for each the key that the cache compares.
+
+    A text token is its own key. Where one placeholder token stands for varying content, such as
+    part of an image, its key is a negative number that identifies the content.
+    """
+
+    __slots__ = ("keys", "tokens")
+
+    def __init__(self, tokens: Iterable[int], keys: Iterable[int] | None = None) -> None:
+        self.tokens = as_tokens(tokens)
+        self.keys = as_tokens(self.tokens if keys is None else keys)
+        if len(self.keys) != len(self.tokens):
+            raise ValueError(f"{len(self.tokens)} tokens cannot have {len(self.keys)} keys")
+
+    @classmethod
+    def copy_of(cls, source: "Iterable[int] | ModelInput") -> "ModelInput":
+        return cls(source.tokens, source.keys) if isinstance(source, ModelInput) else cls(source)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        self.keys.append(token)
+
+
 def as_tokens(ids: Iterable[int]) -> Tokens:
     return array("i", ids)
 
 
 def common_prefix(first: Tokens, second: Tokens) -> int:
+    """How many leading items are equal."""
     length = min(len(first), len(second))
     if length == 0:
         return 0

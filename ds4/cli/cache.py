@@ -3,14 +3,13 @@
 import argparse
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import datetime
-from pathlib import Path
 
-from ds4.cache.disk import files
-from ds4.cache.disk.tree import Tree
+from ds4.cache.inventory import StoredModel, delete_all, take_inventory
 from ds4.cli.options import add_disk_folder
 from ds4.errors import Ds4Error
+from ds4.paths import checkpoint_folder
 
 _MB = 1 << 20
 _HEADINGS = ("MODEL", "KEY", "TOKENS", "FILES", "MB", "LAST USED")
@@ -30,51 +29,35 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
 
 
 def _list(arguments: argparse.Namespace) -> None:
-    root = files.disk_folder(arguments.kv_disk_dir)
+    root = checkpoint_folder(arguments.kv_disk_dir)
     with _file_errors("read"):
-        found = {folder: list(files.scan(folder)) for folder in _key_folders(root)}
-        rows = sorted(_describe(folder, held) for folder, held in found.items() if held)
-    if rows:
+        stored = take_inventory(root)
+    if rows := sorted(map(_describe, stored)):
         widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
         for row in (_HEADINGS, *rows):
             print("  ".join(map(str.ljust, row, widths)).rstrip())
-    sizes = [file.nbytes for held in found.values() for file in held]
-    print(f"{_amount(sizes)} in {root}")
+    print(f"{_amount([size for model in stored for size in model.file_bytes])} in {root}")
 
 
-def _describe(folder: Path, held: list[files.File]) -> tuple[str, ...]:
-    tree = Tree(folder)
-    tree.adopt(held)
-    model = next((file.label.model for file in held if file.label), "(unreadable)")
-    used = datetime.fromtimestamp(max(file.used for file in held))
+def _describe(model: StoredModel) -> tuple[str, ...]:
+    name = model.name or "(unreadable)"
     return (
-        model if model.isprintable() else ascii(model),
-        tree.key[:8],
-        str(sum(len(piece.label.tokens) for piece in tree.pieces.values())),
-        str(len(held)),
-        f"{sum(file.nbytes for file in held) / _MB:.1f}",
-        f"{used:%Y-%m-%d %H:%M}{' (in use)' if files.in_use(folder) else ''}",
+        name if name.isprintable() else ascii(name),
+        model.key[:8],
+        str(model.tokens),
+        str(len(model.file_bytes)),
+        f"{sum(model.file_bytes) / _MB:.1f}",
+        f"{datetime.fromtimestamp(model.last_used):%Y-%m-%d %H:%M}{' (in use)' * model.in_use}",
     )
 
 
 def _clear(arguments: argparse.Namespace) -> None:
-    root, sizes = files.disk_folder(arguments.kv_disk_dir), []
+    root = checkpoint_folder(arguments.kv_disk_dir)
     with _file_errors("delete"):
-        for folder in _key_folders(root):
-            for path in files.own_paths(folder):
-                with suppress(FileNotFoundError):
-                    size = path.stat().st_size
-                    path.unlink()
-                    sizes.append(size)
-            if files.in_use(folder):
-                print(f"A server is using {folder}, and will write there again", file=sys.stderr)
-            elif not any(folder.iterdir()):
-                folder.rmdir()
+        sizes, in_use = delete_all(root)
+    for folder in in_use:
+        print(f"A server is using {folder}, and will write there again", file=sys.stderr)
     print(f"Deleted {_amount(sizes)} from {root}")
-
-
-def _key_folders(root: Path) -> list[Path]:
-    return files.key_folders(root) if root.exists() else []
 
 
 def _amount(sizes: list[int]) -> str:

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from ds4.cache.disk.identity import weights_identity
-from ds4.cache.disk.opening import open_tier
-from ds4.engine.budget import Budget
+from ds4.cache.budget import Budget
+from ds4.cache.identity import weights_identity
+from ds4.cache.prefix_cache import PrefixCache
 from ds4.engine.chunk_sizer import ChunkSizer
 from ds4.engine.drafting import Drafting
+from ds4.engine.executor import Executor
 from ds4.engine.host import Host
 from ds4.engine.loop import StepLoop
+from ds4.engine.scheduler import Scheduler
 from ds4.kernels.reference_sampling import Draw
 from ds4.kernels.verdict import Verdict
 from ds4.model import device, memory
@@ -64,12 +66,13 @@ def build_loop(
     )
     log.info("Batches: %s", runner.packing.value)
     verdicts = host.calibrate(runner)
-    pace = ChunkSizer(device.matmul_tile(), settings.prefill_chunk, _warm_up(runner))
+    chunks = ChunkSizer(device.matmul_tile(), settings.prefill_chunk, _warm_up(runner))
     tree_budget = settings.speculation.tree_budget
     drafting = Drafting(drafters, runner, budget, tree_budget) if drafters else None
     limits = budget.store_limits(settings, source.context)
-    disk = open_tier(runner, source.name, weights, settings) if weights else None
-    loop = StepLoop(runner, budget, limits, disk, pace, drafting, settings)
+    cache = PrefixCache(runner, budget, limits, settings, source.name, weights)
+    scheduler = Scheduler(cache, budget, chunks, drafting, settings.max_batch)
+    loop = StepLoop(scheduler, Executor(runner, chunks, device.overlaps_steps()), cache, budget)
     memory.wire()
     return loop, Profile(
         architecture=model.architecture,

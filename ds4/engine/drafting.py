@@ -1,16 +1,12 @@
-"""Adds drafts to decode steps."""
+"""Adds drafts to decode steps, and tells the cost gate what those steps really cost."""
 
 import logging
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from ds4.engine.budget import Budget
+from ds4.cache.budget import Budget
+from ds4.engine.batch import StepTiming, Work
 from ds4.engine.sampler import draw_for
-from ds4.engine.scheduler import Work
-from ds4.engine.sequence import Sequence
 from ds4.model.forward.runner import Runner
 from ds4.speculate.calibration import measure_curve
 from ds4.speculate.drafter import Context, Drafter
@@ -29,69 +25,61 @@ class Drafting:
             tree_budget = 0
         self._tree_budget = tree_budget
         self._most_rows = budget.draft_rows
-        self._speculator = Speculator(drafters, CostGate(measure_curve(runner, self._most_rows)))
+        self._gate = CostGate(measure_curve(runner, self._most_rows))
+        self._speculator = Speculator(drafters, self._gate)
         self._steps_to_skip = 0
+        self._unsettled: tuple[Load, int, float] | None = None
+        """A draft step that emptied the pipeline: its load, its rows and its cost so far."""
 
-    def is_worthwhile(self, running: list[Sequence]) -> bool:
-        """Whether to wait for the tokens in flight, since a draft can only follow a known one."""
-        if not self._is_due(running):
-            return False
-        worthwhile = self._speculator.is_worthwhile(self._candidates(running), _load(running))
-        self._schedule_next_look(running, worthwhile)
-        return worthwhile
+    def add_drafts(self, batch: list[Work]) -> list[Work]:
+        """The batch with drafts, or an empty one if a drafter needs the tokens in flight.
 
-    def extend(self, works: list[Work]) -> list[Work]:
-        sequences = [work.sequence for work in works]
-        if any(sequence.in_flight for sequence in sequences) or not self._is_due(sequences):
-            return works
-        drafts = self._speculator.draft(self._candidates(sequences), _load(sequences))
-        self._schedule_next_look(sequences, any(drafts))
-        return [
-            replace(work, draft=draft) if draft else work
-            for work, draft in zip(works, drafts, strict=True)
-        ]
+        A step with prefill in it has no compute to spare, and gets none.
+        """
+        if not _is_decode(batch):
+            return batch
+        self._steps_to_skip = min(self._steps_to_skip, len(batch) - 1) - 1
+        if self._steps_to_skip >= 0:
+            return batch
+        candidates = [self._candidate(work, self._most_rows // len(batch)) for work in batch]
+        drafts = self._speculator.draft(candidates, _load(batch))
+        if drafts is None:
+            return []
+        if not any(drafts):
+            # While nothing pays, a batch then spends no more on looking than one sequence does.
+            self._steps_to_skip = len(batch) - 1
+            return batch
+        return [replace(work, draft=draft) for work, draft in zip(batch, drafts, strict=True)]
 
-    @contextmanager
-    def timing(self, works: list[Work], steady: bool) -> Iterator[None]:
-        """Tells the gate what the step inside cost."""
-        sequences = [work.sequence for work in works]
-        rows = sum(len(work.draft or ()) for work in works)
-        telling = (steady or rows) and all(map(_is_decoding, sequences))
-        load, started = _load(sequences), time.perf_counter()
-        yield
-        if telling:
-            self._speculator.gate.record(load, rows, time.perf_counter() - started)
+    def record(self, batch: list[Work], timing: StepTiming) -> None:
+        """With overlap, a draft is also charged for refilling the pipeline that it emptied."""
+        if not _is_decode(batch):
+            self._unsettled = None
+            return
+        load, rows = _load(batch), sum(len(work.draft or ()) for work in batch)
+        if rows and timing.began_ahead:
+            # This step also waited for the plain pass before it.
+            self._unsettled = load, rows, timing.seconds - (self._gate.plain_seconds(load) or 0)
+        elif timing.began_ahead or not timing.ended_ahead:
+            stall_seconds = timing.layout_seconds if timing.ended_ahead else 0.0
+            self._gate.record(load, rows, timing.seconds, stall_seconds)
+        elif self._unsettled:
+            (load, rows, seconds), self._unsettled = self._unsettled, None
+            self._gate.record(load, rows, seconds + timing.seconds)
 
-    def _is_due(self, sequences: list[Sequence]) -> bool:
-        """A step with prefill in it has no compute to spare."""
-        if not sequences or not all(map(_is_decoding, sequences)):
-            return False
-        self._steps_to_skip = min(self._steps_to_skip, len(sequences) - 1) - 1
-        return self._steps_to_skip < 0
-
-    def _schedule_next_look(self, sequences: list[Sequence], found: bool) -> None:
-        # While nothing pays, a batch then spends no more on looking than one sequence does.
-        self._steps_to_skip = 0 if found else len(sequences) - 1
-
-    def _candidates(self, sequences: list[Sequence]) -> list[Candidate]:
-        candidates = []
-        for sequence in sequences:
-            assert sequence.checkpoint is not None
-            sequence.lanes = sequence.lanes or self._speculator.lanes()
-            limit = min(
-                sequence.room - 1,
-                sequence.reserved_tokens - len(sequence.tokens) - 1,
-                self._most_rows // len(sequences),
-            )
-            draw = partial(draw_for, sequence)
-            context = Context(sequence.tokens, sequence.checkpoint.cache, draw, self._tree_budget)
-            candidates.append(Candidate(sequence.lanes, context, limit))
-        return candidates
+    def _candidate(self, work: Work, most_rows: int) -> Candidate:
+        sequence = work.sequence
+        assert sequence.checkpoint is not None
+        sequence.lanes = sequence.lanes or self._speculator.lanes()
+        limit = min(sequence.free_tokens - 1, sequence.reserved_tokens - work.end - 1, most_rows)
+        draw = partial(draw_for, sequence)
+        context = Context(sequence.tokens, sequence.checkpoint.cache, draw, self._tree_budget)
+        return Candidate(sequence.lanes, context, limit, int(sequence.in_flight))
 
 
-def _load(sequences: list[Sequence]) -> Load:
-    return Load(len(sequences), sum(sequence.computed for sequence in sequences))
+def _is_decode(batch: list[Work]) -> bool:
+    return bool(batch) and all(work.is_decode for work in batch)
 
 
-def _is_decoding(sequence: Sequence) -> bool:
-    return sequence.generated > 0 and sequence.uncomputed == 1
+def _load(batch: list[Work]) -> Load:
+    return Load(len(batch), sum(work.start for work in batch))

@@ -10,12 +10,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from ds4.cache.messages import Rebuild
 from ds4.engine.request import Listener, Request
 from ds4.engine.sequence import Sequence
 from ds4.engine.status import Status
-from ds4.engine.watched import Watched
+from ds4.engine.watchdog import WatchedListener
 from ds4.errors import EngineError
-from ds4.tokens import as_tokens
+from ds4.tokens import ModelInput
 
 if TYPE_CHECKING:
     from ds4.engine.loop import StepLoop
@@ -34,7 +35,7 @@ class Ticket:
     """A submitted request."""
 
     sequence: Sequence
-    listener: Watched
+    listener: WatchedListener
 
 
 class Engine:
@@ -66,26 +67,37 @@ class Engine:
         threading.Thread(target=self._watch, name="ds4-watchdog", daemon=True).start()
 
     def submit(self, request: Request, listener: Listener) -> Ticket:
-        watched = Watched(listener)
+        watched = WatchedListener(listener)
         ticket = Ticket(Sequence(next(self._numbers), request, watched), watched)
         with self._lock:
             if self._closed.is_set():
                 raise EngineError("the engine has shut down")
             self._open.add(ticket)
-            self._mail.put(lambda loop: loop.add(ticket.sequence))
+            self._mail.put(lambda loop: loop.scheduler.waiting.append(ticket.sequence))
         return ticket
 
     def release(self, ticket: Ticket) -> None:
         """The client has all that it will get: cancel what still runs."""
-        ticket.sequence.cancelled = True
+        ticket.sequence.cancel_requested = True
         with self._lock:
             self._open.discard(ticket)
         self._mail.put(lambda loop: None)
 
-    def warm(self, turn: Ticket, prefix: Iterable[int], marks: Iterable[int]) -> None:
-        """The turn's conversation is expected to go on from `prefix`."""
-        tokens, positions = as_tokens(prefix), tuple(marks)
-        self._mail.put(lambda loop: loop.warm(turn.sequence, tokens, positions))
+    def prefetch(
+        self,
+        turn: Ticket,
+        prefix: Iterable[int] | ModelInput,
+        marks: Iterable[int],
+        keeps_reply: bool = False,
+    ) -> None:
+        """Queue the rebuild of `prefix`, which the turn's conversation is expected to go on from.
+
+        With `keeps_reply`, the turn's own state stays too, so that its reply can be continued.
+        """
+        sequence = turn.sequence
+        prompt = sequence.input.keys[: sequence.prompt_length]
+        job = Rebuild(sequence.number, prompt, ModelInput.copy_of(prefix), set(marks), keeps_reply)
+        self._mail.put(lambda loop: loop.cache.prefetch(job))
 
     def wait_until_idle(self) -> None:
         """Returns once no request or background work is left."""
@@ -130,16 +142,14 @@ class Engine:
         loop = build()
         self._status = loop.status()
         built.set_result(None)
-        patience: float | None = None
+        wait_seconds: float | None = None
         while not self._closed.is_set():
-            self._read_mail(loop, patience)
+            self._read_mail(loop, wait_seconds)
             self._step_began = time.monotonic()
-            patience = self._work(loop)
-            if patience is None:
-                loop.rest()
+            wait_seconds = self._work(loop)
             self._step_began = None
             self._status = loop.status()
-            while patience is None and self._idle_waiters:
+            while wait_seconds is None and self._idle_waiters:
                 self._idle_waiters.pop().set()
         self._read_mail(loop, 0)
         loop.close()
@@ -153,10 +163,10 @@ class Engine:
             return delivery
         return loop.background()
 
-    def _read_mail(self, loop: "StepLoop", patience: float | None) -> None:
+    def _read_mail(self, loop: "StepLoop", wait_seconds: float | None) -> None:
         try:
-            if patience != 0:
-                self._wait(self._mail, patience)(loop)
+            if wait_seconds != 0:
+                self._wait(self._mail, wait_seconds)(loop)
             while not self._mail.empty():
                 self._mail.get()(loop)
         except queue.Empty:
@@ -178,5 +188,5 @@ class Engine:
         with self._lock:
             tickets, self._open = self._open, set()
         for ticket in tickets:
-            ticket.sequence.cancelled = True
+            ticket.sequence.cancel_requested = True
             ticket.listener.fail(EngineError(reason))

@@ -1,143 +1,219 @@
-"""Runs a step's work through the model and hands the tokens to their sequences."""
+"""Runs a step's work through the model, and gives a result or an error for each sequence."""
 
+import logging
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Generator, Iterator
 
 import mlx.core as mx
 
 from ds4.cache.checkpoint import Checkpoint
-from ds4.engine.chunk_sizer import ChunkSizer
-from ds4.engine.marks import stops_within
-from ds4.engine.sampler import Drawn, Row, draw, reads_history
-from ds4.engine.scheduler import Work
-from ds4.engine.sequence import Sequence
-from ds4.engine.verification import draft_span, verifications
+from ds4.engine.batch import StepTiming, Work
+from ds4.engine.chunk_sizer import BACKGROUND_SECONDS, ChunkSizer
+from ds4.engine.request import Token
+from ds4.engine.sampler import Drawn, Scores, draw
+from ds4.engine.sequence import Failure, Prefilled, Result, Sampled, Sequence
+from ds4.engine.verification import next_row, verify
 from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span, Step
+from ds4.tokens import Tokens
 
-Guard = Callable[[Sequence, Callable[[], object]], None]
-"""Runs something that calls a sequence's listener, and ends the sequence if that ends it."""
+log = logging.getLogger(__name__)
 
 
 class Executor:
-    """With `overlap`, a decode step is queued before the one ahead of it is read.
+    """With `overlap`, a decode step is queued before the tokens of the step before it are read.
 
-    The device then never waits for Python. The price is that a reply which ends by itself has
-    one more step in flight, on its own last token.
+    The device then does not wait for Python. The price is that a reply which ends by itself has
+    one more pass in flight, on its own last token.
     """
 
-    def __init__(self, runner: Runner, pace: ChunkSizer, guard: Guard, overlap: bool) -> None:
+    def __init__(self, runner: Runner, chunks: ChunkSizer, overlap: bool) -> None:
         self._runner = runner
-        self._pace = pace
-        self._guard = guard
+        self._chunks = chunks
         self._overlap = overlap
         self._in_flight: Drawn | None = None
-        self._started = 0.0
-        self.forwarded = 0
+        self._layout_seconds = 0.0
+        self.forwarded_tokens = 0
+        self.timing = StepTiming()
+        """Of the latest step."""
 
     @property
     def is_ahead(self) -> bool:
         """Whether tokens are in flight."""
         return self._in_flight is not None
 
-    @property
-    def is_steady(self) -> bool:
-        """False when the next plain step will only be queued, and so seem to take no time."""
-        return self.is_ahead or not self._overlap
+    def execute(self, batch: list[Work]) -> Iterator[Result]:
+        """Yield each result as soon as it is known. An empty batch reads the tokens in flight.
 
-    def build(self, works: list[Work]) -> Step:
-        """Lay out the forward pass. Nothing runs yet."""
-        self._started = time.perf_counter()
-        spans = [self._span(work) for work in works]
-        self.forwarded += sum(map(len, spans))
-        return self._runner.forward(spans)
+        The caller must apply a result before it asks for the next, because penalties, grammars
+        and drafts depend on the token before. Errors are yielded, never raised.
+        """
+        started, earlier = time.perf_counter(), self._in_flight
+        try:
+            yield from self._run(batch) if batch else self._read_tokens()
+        except Exception as error:
+            self._in_flight = None
+            affected = [each.sequence for each in (*batch, *(earlier.rows if earlier else ()))]
+            if all(sequence.has_ended for sequence in affected):
+                log.exception("A step failed after its reply had ended")
+            for sequence in dict.fromkeys(affected):
+                yield Failure(sequence, error, on_device=True)
+        seconds = time.perf_counter() - started
+        self.timing = StepTiming(seconds, self._layout_seconds, earlier is not None, self.is_ahead)
 
-    def run(self, works: list[Work], step: Step) -> None:
-        if any(work.draft for work in works):
-            self.settle()
-            for sequence, verify in verifications(works, step, self._runner.ops):
-                self._guard(sequence, verify)
-        else:
-            self._run_plain(works, step)
+    def prefill(self, checkpoint: Checkpoint, tokens: Tokens) -> None:
+        """Compute one short chunk of `tokens` on a checkpoint that no request is waiting for."""
+        started, cache = time.perf_counter(), checkpoint.cache
+        chunk = tokens[cache.length :][: self._chunks.chunk(BACKGROUND_SECONDS, cache.length)]
+        self.forwarded_tokens += len(chunk)
+        cache.grow(len(tokens))
+        step = self._runner.forward([Span(cache, chunk, 0, checkpoint.stops(len(chunk)))])
+        mx.eval(step.state)
+        checkpoint.keep(step.marks[0])
+        self._chunks.record(len(chunk), time.perf_counter() - started)
 
-    def _run_plain(self, works: list[Work], step: Step) -> None:
-        sampling = [Row(work.sequence, work.sequence.computed) for work in works if work.samples]
-        logits = step.logits
-        if logits is not None and any(reads_history(row.sequence) for row in sampling):
-            mx.async_eval(logits)
-            self.settle()
-            sampling = [self._constrain(row) for row in sampling]
-        drawn = None if logits is None else draw(logits, sampling, self._runner.ops)
-        mx.async_eval(drawn.arrays() if drawn else [], step.state)
-        for work, marks in zip(works, step.marks, strict=True):
-            if marks and (checkpoint := work.sequence.checkpoint):
-                for mark in marks:
-                    checkpoint.cache.keep(mark)
-                checkpoint.thin(work.sequence.most_marks, work.sequence.favoured_marks)
-        self.settle()
+    def _run(self, batch: list[Work]) -> Iterator[Result]:
+        started = time.perf_counter()
+        try:
+            spans = self._spans(batch)
+            self.forwarded_tokens += sum(map(len, spans))
+            step = self._runner.forward(spans)
+        except Exception as error:
+            yield from self._abandon(batch, error)
+            return
+        self._layout_seconds = time.perf_counter() - started
+        if self._in_flight is not None:
+            # The device works on this pass while the host reads the tokens of the one before.
+            mx.async_eval(step.state if step.logits is None else step.logits)
+            yield from self._read_tokens()
+        if any(work.draft for work in batch):
+            yield from verify(batch, step, self._runner.ops)
+            return
 
-        self._in_flight = drawn
-        for row in sampling:
-            row.sequence.in_flight = _awaits(row)
-        prefills = [work for work in works if work.tokens > 1 or not work.sequence.generated]
-        if prefills:
+        self._in_flight = yield from self._sample(batch, spans, step)
+        # An array named here is held until the step ends, and the next step would have to copy
+        # it to write to it. So the caches are not named: the tokens depend on them anyway.
+        mx.async_eval(self._in_flight.arrays() if self._in_flight else [])
+        for work, marks in zip(batch, step.marks, strict=True):
+            if marks and work.sequence.checkpoint:
+                work.sequence.checkpoint.keep(marks)
+        if prefills := [work for work in batch if not work.is_decode]:
             mx.eval(step.state)
-            self._pace.record(
-                sum(work.tokens for work in prefills), time.perf_counter() - self._started
-            )
-            for work in prefills:
-                self._guard(work.sequence, work.sequence.report_progress)
+            tokens = sum(work.tokens for work in prefills)
+            self._chunks.record(tokens, time.perf_counter() - started)
+            yield from self._report_prefills(batch, spans, step)
         if prefills or not self._overlap:
-            self.settle()
+            yield from self._read_tokens()
 
-    def settle(self) -> None:
-        """Read the tokens in flight, if any."""
+    def _spans(self, batch: list[Work]) -> list[Span]:
+        queued = self._queued_tokens()
+        spans = []
+        for work in batch:
+            sequence, checkpoint = work.sequence, work.sequence.checkpoint
+            assert checkpoint is not None
+            cache = checkpoint.cache
+            tokens: Tokens | list[int] | mx.array
+            tokens = (
+                queued[sequence] if sequence.in_flight else sequence.tokens[work.start : work.end]
+            )
+            if draft := work.draft:
+                if isinstance(tokens, mx.array):
+                    tokens = mx.concatenate([tokens, mx.array(list(draft.tokens), tokens.dtype)])
+                else:
+                    tokens = [*tokens, *draft.tokens]
+                stops = range(1, len(tokens)) if cache.stateful else ()
+                spans.append(Span(cache, tokens, len(tokens), stops, draft.parents))
+                continue
+            if work.tokens > 1:
+                cache.grow(len(sequence.tokens))
+            logits = work.tokens if sequence.is_scoring else int(work.samples)
+            spans.append(Span(cache, tokens, logits, checkpoint.stops(work.tokens)))
+        return spans
+
+    def _queued_tokens(self) -> dict[Sequence, mx.array]:
+        """Each sequence's token in flight, as an array that the next pass can be built on."""
+        if self._in_flight is None:
+            return {}
+        rows, tokens = self._in_flight.rows, self._in_flight.tokens
+        parts = mx.split(tokens, len(rows)) if len(rows) > 1 else [tokens]
+        return {row.sequence: part for row, part in zip(rows, parts, strict=True)}
+
+    def _abandon(self, batch: list[Work], error: Exception) -> Iterator[Result]:
+        """The pass could not be laid out. Nothing has run, so each cache is sound up to a mark."""
+        for work in batch:
+            assert work.sequence.checkpoint is not None
+            cache = work.sequence.checkpoint.cache
+            cache.rewind(cache.sound_mark(work.start))
+        yield from self._read_tokens()
+        yield from (Failure(work.sequence, error) for work in batch)
+
+    def _sample(
+        self, batch: list[Work], spans: list[Span], step: Step
+    ) -> Generator[Result, None, Drawn | None]:
+        """Queue one draw for the batch. A sequence whose own settings raise is left out of it."""
+        works, end = {}, 0
+        for work, span in zip(batch, spans, strict=True):
+            end += span.logits
+            if work.samples:
+                works[end - 1] = work
+        if not works:
+            return None
+        try:
+            drawn = self._draw(step, works)
+        except Exception:
+            for index, work in list(works.items()):
+                try:
+                    self._draw(step, {index: work})
+                except Exception as error:
+                    del works[index]
+                    yield Failure(work.sequence, error)
+            if not works:
+                return None
+            drawn = self._draw(step, works)
+        for row in drawn.rows:
+            row.sequence.in_flight = row.sequence.awaits(row.position)
+        return drawn
+
+    def _draw(self, step: Step, works: dict[int, Work]) -> Drawn:
+        """`works` is keyed by each one's row of the logits."""
+        assert step.logits is not None
+        logits = step.logits if len(works) == len(step.logits) else step.logits[mx.array([*works])]
+        rows = [next_row(work.sequence, work.end) for work in works.values()]
+        return draw(logits, rows, self._runner.ops)
+
+    def _report_prefills(
+        self, batch: list[Work], spans: list[Span], step: Step
+    ) -> Iterator[Result]:
+        row = 0
+        for work, span in zip(batch, spans, strict=True):
+            if work.sequence.is_scoring:
+                assert step.logits is not None
+                yield Prefilled(work.sequence, _score_prompt(work, step.logits[row:]))
+            elif not work.is_decode:
+                yield Prefilled(work.sequence)
+            row += span.logits
+
+    def _read_tokens(self) -> Iterator[Result]:
+        """Wait for the tokens in flight, if there are any."""
         drawn, self._in_flight = self._in_flight, None
         if drawn is None:
             return
         for row, token in zip(drawn.rows, drawn.read(), strict=True):
-            if row.sequence.in_flight and _awaits(row):
-                row.sequence.in_flight = False
-                self._guard(row.sequence, partial(row.sequence.accept_plain, token))
-
-    def prefill(self, checkpoint: Checkpoint, tokens: int, marks: set[int]) -> None:
-        """Advance a checkpoint that no request is waiting for."""
-        started, cache = time.perf_counter(), checkpoint.cache
-        chunk = checkpoint.tokens[cache.length : cache.length + tokens]
-        stops = stops_within(marks, cache.length, len(chunk))
-        self.forwarded += len(chunk)
-        cache.grow(len(checkpoint.tokens))
-        step = self._runner.forward([Span(cache, chunk, 0, stops)])
-        mx.eval(step.state)
-        for mark in step.marks[0]:
-            cache.keep(mark)
-        self._pace.record(len(chunk), time.perf_counter() - started)
-
-    def _span(self, work: Work) -> Span:
-        if work.draft:
-            return draft_span(work, work.draft)
-        sequence = work.sequence
-        assert sequence.checkpoint is not None
-        cache = sequence.checkpoint.cache
-        stops = stops_within(sequence.wanted_marks, cache.length, work.tokens)
-        if not sequence.in_flight:
-            if work.tokens > 1:
-                cache.grow(len(sequence.tokens))
-            tokens = sequence.tokens[cache.length : cache.length + work.tokens]
-            return Span(cache, tokens, int(work.samples), stops)
-        assert self._in_flight is not None
-        rows, queued = self._in_flight.rows, self._in_flight.tokens
-        index = next(index for index, row in enumerate(rows) if row.sequence is sequence)
-        return Span(cache, queued if len(rows) == 1 else queued[index : index + 1], 1, stops)
-
-    def _constrain(self, row: Row) -> Row:
-        masks = []
-        if row.sequence.request.constrained and _awaits(row):
-            self._guard(row.sequence, lambda: masks.append(row.sequence.listener.allowed()))
-        return Row(row.sequence, row.position, *masks)
+            sequence = row.sequence
+            if sequence.in_flight:
+                sequence.in_flight = False
+                if sequence.has_sampled:
+                    sequence.drafts = sequence.drafts.after()
+                yield Sampled(sequence, token)
 
 
-def _awaits(row: Row) -> bool:
-    """A draw is void once its sequence has left, or forced tokens have taken its place."""
-    return row.sequence.checkpoint is not None and len(row.sequence.tokens) == row.position
+def _score_prompt(work: Work, logits: mx.array) -> list[Token]:
+    """The log-probability of each prompt token that follows one of the work's."""
+    sequence = work.sequence
+    # After a preemption it may have resumed before the last token that was scored.
+    first, end = max(work.start, sequence.scored), min(work.end, sequence.prompt_length - 1)
+    if first >= end:
+        return []
+    tokens = mx.array(sequence.tokens[first + 1 : end + 1].tolist(), mx.uint32)
+    tops = [sequence.request.prompt_logprobs or 0] * len(tokens)
+    return Scores.of(logits[first - work.start : end - work.start], tokens, tops).read()

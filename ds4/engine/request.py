@@ -7,9 +7,11 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from ds4.cache.messages import Resume
 from ds4.errors import Ds4Error
+from ds4.tokens import ModelInput
 
-Source = Literal["none", "memory", "rebuild", "running", "disk"]
+Reason = Literal["stop", "length", "cancelled"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,16 +38,6 @@ class Token:
     top: tuple[tuple[int, float], ...] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Resume:
-    """How much of a prompt was already computed."""
-
-    cached: int
-    source: Source
-    diverged: int | None = None
-    """Where the prompt left the closest saved sequence, if it left it before that one's end."""
-
-
 @dataclass(frozen=True)
 class DraftCounts:
     rounds: int = 0
@@ -69,7 +61,7 @@ class DraftCounts:
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    reason: Literal["stop", "length", "cancelled"]
+    reason: Reason
     generated: int
     """Sampled and forced tokens, the stop token among them."""
     queue_seconds: float
@@ -78,6 +70,8 @@ class Outcome:
     decode_seconds: float
     """From the first token to the last."""
     drafts: DraftCounts
+    stop_token: Token | None = None
+    """The stop id that ended the reply, which the listener was not pushed."""
 
 
 class Listener(Protocol):
@@ -90,6 +84,9 @@ class Listener(Protocol):
 
     def progress(self, computed: int) -> None:
         """That many prompt tokens are computed."""
+
+    def score_prompt(self, tokens: Sequence[Token]) -> None:
+        """The next prompt tokens, from the second on. Only called with `prompt_logprobs`."""
 
     def push(self, token: Token) -> bool:
         """Take the next token, never a stop id. True ends the reply there."""
@@ -107,15 +104,20 @@ class Listener(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    prompt: Sequence[int]
+    prompt: Sequence[int] | ModelInput
     max_tokens: int
+    """0 only computes the prompt, and leaves it in the cache."""
     sampling: Sampling = field(default_factory=Sampling)
     stop_ids: frozenset[int] = frozenset()
     min_tokens: int = 0
     """No stop id is drawn until the reply has this many tokens, unless nothing else is allowed."""
     logprobs: int | None = None
     """How many alternatives to report beside each token's own log-probability."""
+    prompt_logprobs: int | None = None
+    """The same for the prompt's tokens. The whole prompt is then computed, cached or not."""
     constrained: bool = False
     """Whether the listener may restrict the next token."""
     marks: Sequence[int] = ()
     """Prompt positions that later prompts are likely to branch from."""
+    group: object = field(default_factory=object)
+    """Requests that share it take turns with others as one. A copy by `replace` shares it."""

@@ -1,96 +1,208 @@
-"""Decides which sequences run in a step, and how many tokens each gets."""
+"""Decides which sequences run in a step, with how much memory, and how many tokens each gets."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import Counter
+from typing import TYPE_CHECKING
 
-from ds4.cache.store import CheckpointStore
-from ds4.engine.admission import Admission
+from ds4.cache.budget import Budget
+from ds4.cache.prefix_cache import PrefixCache
+from ds4.engine.batch import StepTiming, Work
 from ds4.engine.chunk_sizer import ALONE_SECONDS, SHARED_SECONDS, ChunkSizer
-from ds4.engine.request import Resume
-from ds4.engine.sequence import Sequence
-from ds4.speculate.draft import Draft
+from ds4.engine.sequence import Admitted, Sequence, SequenceStatus
 
+if TYPE_CHECKING:
+    from ds4.engine.drafting import Drafting
 
-@dataclass(frozen=True, slots=True)
-class Work:
-    sequence: Sequence
-    tokens: int
-    samples: bool
-    """Whether these are the sequence's last known tokens, so that the next is drawn."""
-    draft: Draft | None = None
+_REPLY_ALLOWANCE = 512
+"""Reply tokens reserved at a time. Reserving a whole max_tokens would keep most batches at one."""
+
+_LONGEST_SCORED_CHUNK = 64
+"""Each token of a prompt that is being scored needs a row of logits, of up to a megabyte."""
 
 
 class Scheduler:
     def __init__(
-        self, admission: Admission, store: CheckpointStore, pace: ChunkSizer, max_batch: int
+        self,
+        cache: PrefixCache,
+        budget: Budget,
+        chunks: ChunkSizer,
+        drafting: "Drafting | None",
+        max_batch: int,
     ) -> None:
-        self._admission = admission
-        self._store = store
-        self._pace = pace
+        self._cache = cache
+        self._budget = budget
+        self._chunks = chunks
+        self._drafting = drafting
         self._max_batch = max_batch
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
 
-    def admissible(self) -> Iterator[Sequence]:
-        """Waiting sequences in order of arrival, for as long as the batch has a free place."""
-        for sequence in list(self.waiting):
-            if len(self.running) >= self._max_batch:
-                return
-            if not self._admission.follows(sequence, self.running):
-                yield sequence
+    def schedule(self) -> list[Work]:
+        """The next step's work: a token for each reply, with any drafts, and a chunk of prefill.
 
-    def admit(self, sequence: Sequence) -> Resume | None:
-        resume = self._admission.admit(sequence, self.running)
-        if resume is not None:
-            self.waiting.remove(sequence)
-            self.running.append(sequence)
-        return resume
-
-    def plan(self) -> list[Work]:
-        self._reserve()
-        ready = [sequence for sequence in self.running if sequence.room > 0]
-        decodes = [Work(sequence, 1, True) for sequence in ready if sequence.uncomputed == 1]
+        It is empty if nothing can run, or if the tokens in flight must be read first.
+        """
+        for sequence in (*self.running, *self.waiting):
+            if sequence.cancel_requested and not sequence.has_ended:
+                sequence.finish("cancelled")
+        self._retire()
+        if not (self._admit() and self._extend_reservations()):
+            return []
+        ready = [each for each in self.running if each.free_tokens or not each.request.max_tokens]
+        decodes = [Work.of(sequence, 1) for sequence in ready if sequence.uncomputed == 1]
         prefills = [sequence for sequence in ready if sequence.uncomputed > 1]
-        return decodes + self._chunks(prefills, SHARED_SECONDS if decodes else ALONE_SECONDS)
+        batch = decodes + self._prefill(prefills, SHARED_SECONDS if decodes else ALONE_SECONDS)
+        return self._drafting.add_drafts(batch) if self._drafting else batch
 
-    def release(self, sequence: Sequence, keep: bool = True) -> None:
-        """Take a sequence out, and hand what it computed to the store."""
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
+    def end_step(self, batch: list[Work], timing: StepTiming) -> None:
+        """Hand the caches of the sequences that have ended to the prefix cache."""
+        if self._drafting:
+            self._drafting.record(batch, timing)
+        self._retire()
+        self._cache.end_step()
+
+    def discard(self, sequence: Sequence) -> None:
+        """Drop a sequence's cache instead of storing it."""
+        self._release(sequence, keep=False)
+
+    def _retire(self) -> None:
+        for sequence in self.running:
+            if sequence.has_ended:
+                self._release(sequence)
+        self.running = [sequence for sequence in self.running if not sequence.has_ended]
+        self.waiting = [sequence for sequence in self.waiting if not sequence.has_ended]
+
+    def _release(self, sequence: Sequence, keep: bool = True) -> None:
         checkpoint, sequence.checkpoint = sequence.checkpoint, None
         sequence.in_flight, sequence.lanes = False, []
-        if checkpoint is not None and keep:
-            # The store trims the tokens to those computed, and a preempted sequence needs all.
-            sequence.tokens = sequence.tokens[:]
-            self._store.put(checkpoint)
+        if checkpoint is not None:
+            self._cache.release(checkpoint, keep)
 
-    def _reserve(self) -> None:
-        """When replies outgrow memory together, the latest arrivals step back and redo later."""
-        for sequence in list(self.running):
-            while sequence in self.running and not self._has_memory(sequence):
-                latest = max(self.running, key=lambda other: other.number)
-                self.release(latest)
-                self.waiting.insert(0, latest)
+    def _preempt(self, sequence: Sequence) -> bool:
+        """Send a sequence back to wait. False if the token that it has in flight is in the way."""
+        if sequence.in_flight:
+            # Without that token it could resume only from an earlier mark.
+            return False
+        self._release(sequence)
+        sequence.status = SequenceStatus.WAITING
+        self.running.remove(sequence)
+        self.waiting.append(sequence)
+        return True
 
-    def _has_memory(self, sequence: Sequence) -> bool:
-        return sequence.is_reserved or self._admission.extend(sequence, self.running)
+    def _admit(self) -> bool:
+        """Start the waiting sequences that fit. False if a preemption has to wait for a token."""
+        for sequence in self._in_turn_order():
+            try:
+                while (admitted := self._try_to_admit(sequence)) is None:
+                    if (surplus := self._surplus_choice(sequence)) is None:
+                        return True
+                    if not self._preempt(surplus):
+                        return False
+            except Exception as error:
+                sequence.fail(error)
+                admitted = True
+            if sequence.has_ended:
+                self._retire()
+            if not admitted:
+                break
+        return True
 
-    def _chunks(self, prefills: list[Sequence], seconds: float) -> list[Work]:
-        if not prefills:
+    def _in_turn_order(self) -> list[Sequence]:
+        """Every request's first choice goes before any request's second, and then by arrival."""
+        if not self.waiting:
             return []
-        left = self._pace.chunk(seconds, max(sequence.computed for sequence in prefills))
-        chunks = []
-        # Short prompts go first, so that none waits for a long one; the oldest always moves.
-        for sequence in sorted(prefills, key=lambda sequence: sequence.uncomputed):
-            share = left if left > 0 or sequence is not prefills[0] else self._pace.shortest
-            tokens = min(sequence.uncomputed, share)
-            if tokens > 0:
-                chunks.append(Work(sequence, tokens, tokens == sequence.uncomputed))
-                left -= tokens
-        # A first token must not wait for someone else's long chunk in the same step.
-        finishing = [chunk for chunk in chunks if chunk.samples]
-        return [
-            Work(chunk.sequence, min(chunk.tokens, self._pace.shortest), False)
-            if finishing and not chunk.samples
-            else chunk
-            for chunk in chunks
-        ]
+        taken = Counter(sequence.request.group for sequence in self.running)
+        turns = []
+        for sequence in sorted(self.waiting, key=lambda sequence: sequence.number):
+            turns.append((taken[sequence.request.group], sequence.number, sequence))
+            taken[sequence.request.group] += 1
+        return [sequence for *_, sequence in sorted(turns)]
+
+    def _surplus_choice(self, newcomer: Sequence) -> Sequence | None:
+        """A running choice whose request has at least two more places than the newcomer's."""
+        taken = Counter(sequence.request.group for sequence in self.running)
+        latest = max(self.running, key=lambda each: (taken[each.request.group], each.number))
+        return latest if taken[latest.request.group] > taken[newcomer.request.group] + 1 else None
+
+    def _try_to_admit(self, sequence: Sequence) -> bool | None:
+        """None if it lacks a place or memory, and False if its checkpoint is being read from disk.
+
+        True lets the next in turn try, also if this one only waits for a shared prefix.
+        """
+        if len(self.running) >= self._max_batch:
+            return None
+        keys, limit = sequence.input.keys, sequence.resume_limit
+        if not (sequence.awaits_leader and sequence.awaits_leader()):
+            sequence.awaits_leader = self._cache.share_prefill(keys, limit)
+        if sequence.awaits_leader:
+            return True
+        marks = {*sequence.request.marks, sequence.prompt_length - 1}
+        found = self._cache.lookup(keys, limit, marks)
+        free_bytes = self._reserve(sequence, found.plan.most)
+        if free_bytes < 0 and self.running:
+            return None
+        if (acquired := self._cache.acquire(found, sequence.number, free_bytes)) is None:
+            return False
+        sequence.checkpoint, resume = acquired
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        # A checkpoint that was taken over may hold longer buffers than this sequence needs.
+        self._cache.shrink(self._reserve(sequence, found.plan.most))
+        sequence.update(Admitted(sequence, resume))
+        return True
+
+    def _extend_reservations(self) -> bool:
+        """When replies outgrow memory together, the latest arrivals are preempted.
+
+        False if a preemption has to wait for a token.
+        """
+        for sequence in list(self.running):
+            while sequence.checkpoint and not (sequence.is_reserved or self._extend(sequence)):
+                if not self._preempt(max(self.running, key=lambda other: other.number)):
+                    return False
+        return True
+
+    def _extend(self, sequence: Sequence) -> bool:
+        """Reserve a running sequence's next stretch. False if the others leave no room for it."""
+        assert sequence.checkpoint is not None
+        assert sequence.checkpoint.plan is not None
+        held = sequence.reserved_tokens, sequence.reserved_bytes
+        free_bytes = self._reserve(sequence, sequence.checkpoint.plan.most)
+        if free_bytes < 0 and len(self.running) > 1:
+            sequence.reserved_tokens, sequence.reserved_bytes = held
+            return False
+        self._cache.shrink(free_bytes)
+        return True
+
+    def _reserve(self, sequence: Sequence, marks: int) -> int:
+        """Set the sequence's reservation. Returns the bytes that this leaves for checkpoints."""
+        ahead = min(sequence.free_tokens, _REPLY_ALLOWANCE)
+        tokens = sequence.reserved_tokens = len(sequence.tokens) + sequence.in_flight + ahead
+        footprint = self._budget.footprint
+        held = sequence.checkpoint.cache.nbytes if sequence.checkpoint else 0
+        sequence.reserved_bytes = (
+            max(footprint.cache_bytes(tokens), held)
+            + marks * footprint.mark_bytes(tokens)
+            + self._budget.drafting_bytes
+        )
+        others = sum(other.reserved_bytes for other in self.running if other is not sequence)
+        return self._budget.room - others - sequence.reserved_bytes
+
+    def _prefill(self, sequences: list[Sequence], seconds: float) -> list[Work]:
+        """Divide one chunk, of about that many seconds, among the prompts being read."""
+        if not sequences:
+            return []
+        left = self._chunks.chunk(seconds, max(sequence.computed for sequence in sequences))
+        shares = {}
+        # Short prompts go first, so that none waits for a long one. The oldest always moves.
+        for sequence in sorted(sequences, key=lambda sequence: sequence.uncomputed):
+            share = left if left > 0 or sequence is not sequences[0] else self._chunks.shortest
+            share = min(share, _LONGEST_SCORED_CHUNK) if sequence.is_scoring else share
+            if share > 0:
+                shares[sequence] = min(sequence.uncomputed, share)
+                left -= shares[sequence]
+        finishing = [sequence for sequence, share in shares.items() if share == sequence.uncomputed]
+        for sequence, share in shares.items():
+            # A first token must not wait for someone else's long chunk in the same step.
+            if finishing and sequence not in finishing:
+                shares[sequence] = min(share, self._chunks.shortest)
+        return [Work.of(sequence, share) for sequence, share in shares.items()]

@@ -2,26 +2,20 @@
 
 from dataclasses import dataclass
 
+from ds4.cache.messages import CacheStatus
+
 
 @dataclass(frozen=True, kw_only=True)
-class Status:
+class Status(CacheStatus):
     stalled_seconds: float = 0.0
     """How long the current step has been running. 0 when idle."""
     healthy: bool = True
     running: int = 0
     waiting: int = 0
-    rebuilds_queued: int = 0
-    checkpoints: int = 0
+    forwarded_tokens: int = 0
 
     budget_bytes: int = 0
     weight_bytes: int = 0
     live_bytes: int = 0
-    checkpoint_bytes: int = 0
-    disk_bytes: int = 0
     gpu_bytes: int | None = None
     """What MLX has allocated on the GPU. None without one."""
-
-    forwarded_tokens: int = 0
-    rebuilt_tokens: int = 0
-    rebuilt_tokens_used: int = 0
-    rebuilt_tokens_wasted: int = 0

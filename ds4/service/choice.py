@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from ds4.cache.messages import Resume
 from ds4.chat.output.deltas import Delta
 from ds4.chat.output.parser import ReplyParser
-from ds4.engine.request import Outcome, Resume, Token
+from ds4.engine.request import Outcome, Token
 from ds4.errors import Ds4Error
 from ds4.service.events import (
     Candidate,
@@ -52,10 +53,12 @@ class Choice:
     def progress(self, computed: int) -> None:
         self._emit(Progress(self.index, computed))
 
+    def score_prompt(self, tokens: Sequence[Token]) -> None:
+        for token in tokens:
+            self._score(token)
+
     def push(self, token: Token) -> bool:
-        if token.logprob is not None:
-            top = tuple(self._candidate(*pair) for pair in token.top)
-            self._emit(Scored(self.index, self._candidate(token.id, token.logprob), top))
+        self._score(token)
         self._output(self.parser.push(token.id))
         return self.parser.done
 
@@ -97,6 +100,11 @@ class Choice:
 
     def fail(self, error: Ds4Error) -> None:
         self._emit(Failed(self.index, error))
+
+    def _score(self, token: Token) -> None:
+        if token.logprob is not None:
+            top = tuple(self._candidate(*pair) for pair in token.top)
+            self._emit(Scored(self.index, self._candidate(token.id, token.logprob), top))
 
     def _output(self, deltas: Iterable[Delta]) -> None:
         for delta in deltas:

@@ -171,8 +171,10 @@ class Service:
         ending = turn.endings[0]
         if turn.chat is None or not isinstance(ending, Finished):
             return
-        if ending.reason == "length" or not turn.choices[0].parser.completed:
+        choice = turn.choices[0]
+        if choice.cancelled or not (choice.parser.completed and ending.usage.completion_tokens):
             return
         prefix = self._chats.next_prefix(turn.chat, ending.message)
         if prefix is not None and len(prefix.tokens) < self.info.context:
-            self._engine.warm(turn.tickets[0], prefix.tokens, prefix.marks)
+            was_cut = ending.reason == "length"
+            self._engine.prefetch(turn.tickets[0], prefix.tokens, prefix.marks, keeps_reply=was_cut)

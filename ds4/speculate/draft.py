@@ -32,12 +32,16 @@ class Draft:
             chances=self.chances and self.chances[:count],
         )
 
-    def depths(self) -> list[int]:
-        """Of every node, the root first."""
-        depths = [0]
-        for parent in self.parents or range(len(self)):
-            depths.append(depths[parent] + 1)
-        return depths
+    def after(self, count: int) -> "Draft":
+        """The rest of a chain, once its first `count` tokens are out of the way."""
+        return replace(self, tokens=self.tokens[count:]) if count else self
+
+    def paths(self) -> list[tuple[int, ...]]:
+        """For every node, the root first: the draft's tokens that lead to it, its own included."""
+        paths: list[tuple[int, ...]] = [()]
+        for token, parent in zip(self.tokens, self.parents or range(len(self)), strict=True):
+            paths.append((*paths[parent], token))
+        return paths
 
     def child(self, node: int, token: int) -> int | None:
         return next(

@@ -17,7 +17,7 @@ _MARGIN = 1.03
 """Estimates are rough, so a draft must promise this much."""
 _PLAIN_SAMPLES = 3
 _FORGIVENESS = 0.998
-"""Per plain step. One slow round on a busy machine must not close the gate for good."""
+"""Each plain step shrinks the corrections, so that one slow round cannot end drafting for good."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,13 +45,13 @@ class CostGate:
     def __init__(self, curve: Curve) -> None:
         self._curve = curve
         self._plain: dict[tuple[int, int], deque[float]] = {}
+        self._stall_seconds: deque[float] = deque([0.0], maxlen=7)
         self._excess: dict[tuple[int, int], float] = {}
 
     def size(self, offers: Sequence[Offer], load: Load) -> list[int]:
         """How many tokens to take of each offer."""
         sizes = [0] * len(offers)
-        plain = self._plain_seconds(load)
-        if plain is None:
+        if not any(offer.gains for offer in offers) or (plain := self.plain_seconds(load)) is None:
             return sizes
         ranked = sorted(
             (-saving, depth, index)
@@ -60,29 +60,36 @@ class CostGate:
         )
         best_wait, best_rows = load.sequences / _MARGIN, 0
         steps, drafting = float(load.sequences), 0.0
+        stall = median(self._stall_seconds) / plain
         for rows, (negated_saving, depth, index) in enumerate(ranked, 1):
             steps += negated_saving
             drafting += offers[index].seconds[depth] / plain if offers[index].seconds else 0
             excess = self._excess.get(_size_class(load, rows), 0.0)
-            wait = steps * (self._ratio(load, rows) * (1 + excess) + drafting)
+            wait = steps * ((self._ratio(load, rows) + stall) * (1 + excess) + drafting)
             if wait < best_wait:
                 best_wait, best_rows = wait, rows
         for _, _, index in ranked[:best_rows]:
             sizes[index] += 1
         return sizes
 
-    def record(self, load: Load, rows: int, seconds: float) -> None:
-        """A decode step with that many draft rows took this long."""
+    def record(self, load: Load, rows: int, seconds: float, stall_seconds: float = 0.0) -> None:
+        """A decode step with that many draft rows took this long.
+
+        For a plain step, `stall_seconds` is the host time that ran beside the device. After a
+        draft the next step depends on what was accepted, so the device would wait that long.
+        """
         if rows == 0:
+            self._stall_seconds.append(stall_seconds)
             self._plain.setdefault(load.key, deque(maxlen=7)).append(seconds)
             self._excess = {key: excess * _FORGIVENESS for key, excess in self._excess.items()}
-        elif (plain := self._plain_seconds(load)) is not None:
+        elif (plain := self.plain_seconds(load)) is not None:
             key = _size_class(load, rows)
             excess = self._excess.get(key, 0.0)
-            seen = seconds / (plain * self._ratio(load, rows)) - 1
+            seen = seconds / (plain * self._ratio(load, rows) + median(self._stall_seconds)) - 1
             self._excess[key] = excess + 0.25 * (min(seen, 2 * excess + 1) - excess)
 
-    def _plain_seconds(self, load: Load) -> float | None:
+    def plain_seconds(self, load: Load) -> float | None:
+        """What a step without drafts takes under this load. None until a few have run."""
         samples = self._plain.get(load.key, ())
         return median(samples) if len(samples) >= _PLAIN_SAMPLES else None
 

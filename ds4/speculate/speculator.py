@@ -30,9 +30,9 @@ class Lane:
         self._position = 0
         self.draft: Draft | None = None
 
-    def offer(self, context: Context, limit: int) -> Offer:
+    def offer(self, candidate: "Candidate") -> Offer:
         """A lookup drafts now, since that is free. A model only says what it would cost."""
-        depth = min(limit, self.drafter.depth)
+        context, depth = candidate.context, min(candidate.limit, self.drafter.depth)
         if len(context.tokens) > self._position:
             if self.draft is not None:
                 self._acceptance.score(self.draft, context.tokens[self._position :])
@@ -40,11 +40,11 @@ class Lane:
                 self._acceptance.fade()
             self._position, self.draft = len(context.tokens), None
             if self.looks_up:
-                self.run(context, depth)
-        if self.looks_up or self.draft is not None:
-            return self.drafted(limit)
+                self.run(context, min(depth + candidate.in_flight, self.drafter.depth))
+        if self.looks_up or (self.draft is not None and not candidate.in_flight):
+            return self.drafted(candidate)
         gains = self._acceptance.chain_gains(depth)
-        # The least of a few, because a first pass also reads the prompt and compiles kernels.
+        # The fastest of a few passes, because the first also reads the prompt and compiles kernels.
         each = min(self._pass_seconds) if len(self._pass_seconds) >= 3 else 0.0
         passes = [0, *(self.drafter.passes(size) for size in range(1, len(gains) + 1))]
         return Offer(gains, [each * (passes[at + 1] - passes[at]) for at in range(len(gains))])
@@ -60,8 +60,9 @@ class Lane:
         if self.draft is not None and not self.looks_up:
             self._pass_seconds.append((time.perf_counter() - started) / self.drafter.passes(depth))
 
-    def drafted(self, limit: int) -> Offer:
-        return Offer(self._acceptance.gains(self.draft)[:limit] if self.draft else ())
+    def drafted(self, candidate: "Candidate") -> Offer:
+        gains = self._acceptance.gains(self.draft) if self.draft else []
+        return Offer(gains[candidate.in_flight :][: candidate.limit])
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,37 +71,50 @@ class Candidate:
     context: Context
     limit: int
     """The most draft tokens that the sequence has room for."""
+    in_flight: int = 0
+    """1 if the token after the context has been sampled, but not read yet.
+
+    A lookup does not wait for it: its first token guesses that one, and the rest are verified.
+    """
 
 
 class Speculator:
     def __init__(self, drafters: Sequence[Drafter], gate: CostGate) -> None:
-        self.gate = gate
+        self._gate = gate
         self._drafters = [(drafter, deque[float](maxlen=5)) for drafter in drafters]
 
     def lanes(self) -> list[Lane]:
         """For a new sequence."""
         return [Lane(drafter, pass_seconds) for drafter, pass_seconds in self._drafters]
 
-    def is_worthwhile(self, candidates: Sequence[Candidate], load: Load) -> bool:
-        """Runs no model, so it may be asked while the latest tokens are still in flight."""
-        return any(self.gate.size([_choose(each)[1] for each in candidates], load))
+    def draft(self, candidates: Sequence[Candidate], load: Load) -> list[Draft | None] | None:
+        """For each candidate, the draft that is worth verifying, if there is one.
 
-    def draft(self, candidates: Sequence[Candidate], load: Load) -> list[Draft | None]:
+        Returns None if a model should draft, but cannot until the tokens in flight are read.
+        """
         chosen = [_choose(candidate) for candidate in candidates]
-        sizes = self.gate.size([offer for _, offer in chosen], load)
-        if any(offer.seconds and size for (_, offer), size in zip(chosen, sizes, strict=True)):
-            for candidate, (lane, offer), size in zip(candidates, chosen, sizes, strict=True):
-                if lane and offer.seconds and size:
-                    lane.run(candidate.context, size)
+        sizes = self._gate.size([offer for _, offer in chosen], load)
+        by_models = [
+            (candidate, lane, size)
+            for candidate, (lane, offer), size in zip(candidates, chosen, sizes, strict=True)
+            if lane and offer.seconds and size
+        ]
+        if by_models:
+            if any(candidate.in_flight for candidate in candidates):
+                return None
+            for candidate, lane, size in by_models:
+                lane.run(candidate.context, size)
             # With the drafting paid for and the real drafts in hand, only verifying costs.
             offers = [
-                lane.drafted(candidate.limit) if lane else offer
+                lane.drafted(candidate) if lane else offer
                 for candidate, (lane, offer) in zip(candidates, chosen, strict=True)
             ]
-            sizes = self.gate.size(offers, load)
+            sizes = self._gate.size(offers, load)
         return [
-            lane.draft.first(size) if lane and lane.draft and size else None
-            for (lane, _), size in zip(chosen, sizes, strict=True)
+            lane.draft.after(candidate.in_flight).first(size)
+            if lane and lane.draft and size
+            else None
+            for candidate, (lane, _), size in zip(candidates, chosen, sizes, strict=True)
         ]
 
 
@@ -111,7 +125,7 @@ def _choose(candidate: Candidate) -> tuple[Lane | None, Offer]:
     offers = [
         (lane, offer)
         for lane in candidate.lanes
-        if not lane.broken and (offer := lane.offer(candidate.context, candidate.limit)).gains
+        if not lane.broken and (offer := lane.offer(candidate)).gains
     ]
     if not offers:
         return None, Offer(())

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from ds4.cache.disk import files, loading, saving, tier
+from ds4.cache.disk import files, loading, opening, saving, tier
 from ds4.cache.disk.opening import open_tier
 from ds4.model.state import layer_state
 from ds4.settings import Settings
@@ -103,7 +103,7 @@ def test_reasoning_that_the_next_turn_drops_is_not_written(restart, root, archit
     driver = restart(architecture, rebuild="lazy")
     turn = driver.submit(text(50), 20, marks=(45,))
     assert turn.ended.wait(PATIENCE)
-    driver.engine.warm(turn.ticket, text(45) + text(9, 1), ())
+    driver.engine.prefetch(turn.ticket, text(45) + text(9, 1), ())
     driver.wait(turn)
     driver.idle_status()
     assert stored_rows(root) == [(0, 45)]
@@ -115,7 +115,7 @@ def test_writing_waits_for_a_short_rebuild_but_not_for_a_long_one(restart, root,
         driver = restart(prefill_chunk=16, kv_disk_dir=root / str(overdue))
         turn = driver.submit(text(50), 1)
         assert turn.ended.wait(PATIENCE)
-        driver.engine.warm(turn.ticket, text(90), ())
+        driver.engine.prefetch(turn.ticket, text(90), ())
         driver.wait(turn)
         driver.idle_status()
         rows = stored_rows(root / str(overdue))
@@ -142,7 +142,7 @@ def test_a_slow_disk_holds_up_no_request_and_only_one_piece(restart, root, monke
     began, go, write, packed = threading.Event(), threading.Event(), files.write, []
     monkeypatch.setattr(files, "write", lambda *a: (began.set(), go.wait(PATIENCE), write(*a)))
     driver = restart()
-    ops = driver.loop.disk._snapshots._ops
+    ops = driver.loop.cache._disk._snapshots._ops
     pack = ops.pack
     monkeypatch.setattr(ops, "pack", lambda *a: (packed.append(a[3]), pack(*a))[1])
     driver.run(text(100), 1)
@@ -177,7 +177,7 @@ def test_streams_go_on_during_a_load_and_a_cancelled_load_is_dropped(restart, ov
     assert waiting.ended.wait(PATIENCE)
     go.set()
     driver.idle_status()
-    assert driver.loop.disk._load is None
+    assert driver.loop.cache._disk._load is None
     assert_from_disk(driver, text(80), 79)
 
 
@@ -190,9 +190,11 @@ def test_a_load_makes_room_first_and_holds_its_rows_once(restart, monkeypatch):
     held, fill = [], layer_state.Rows.fill
 
     def spy(self, *buffers):
-        rows = driver.loop.disk._load._read.result()[0]
+        rows = driver.loop.cache._disk._load._read.result()[0]
         host = sum(array.nbytes for array in rows.arrays.values())
-        held.append((driver.loop.store.nbytes, host + driver.loop.disk._load.cache.nbytes))
+        held.append(
+            (driver.loop.cache._store.nbytes, host + driver.loop.cache._disk._load.cache.nbytes)
+        )
         fill(self, *buffers)
 
     monkeypatch.setattr(layer_state.Rows, "fill", spy)
@@ -226,11 +228,17 @@ def test_the_key_covers_the_share_the_layout_and_the_dtype(root, tiny_model):
         runner = prepared(tiny_model(script=None, **options).path).runner
         disk = open_tier(runner, "model", "weights", Settings(kv_disk_dir=root), share)
         disk.close(())
-        return disk.shelf.tree.key
+        return disk.store.tree.key
 
     keys = [key(), key("rank 1 of 2"), key(dtype="float16"), key(config=WIDE)]
     assert key() == keys[0]
     assert len(set(keys)) == 4
+
+
+def test_raising_the_results_revision_makes_stored_checkpoints_miss(restart, monkeypatch):
+    restart().run(text(50), 1)
+    monkeypatch.setattr(opening, "RESULTS_REVISION", opening.RESULTS_REVISION + 1)
+    assert restart().run(text(50), 1).resume.source == "none"
 
 
 def test_a_cache_of_an_unknown_kind_turns_the_tier_off(restart, root, monkeypatch, caplog):

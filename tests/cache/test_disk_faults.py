@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 from ds4.cache.disk import files, format, saving
-from ds4.cache.disk.identity import weights_identity
+from ds4.cache.identity import weights_identity
 from ds4.model.source.find import find_model
 from ds4.model.state.snapshot import Snapshots
 from tests.support.disk import (

@@ -54,6 +54,6 @@ def test_version_1_is_read(root):
     match = disk.match(TOKENS + as_tokens([7]), len(TOKENS), None)
     assert match.position == len(TOKENS)
     while (cache := disk.load(match, alone=True)) is None:
-        assert len(disk.shelf.tree.pieces) == 3
+        assert len(disk.store.tree.pieces) == 3
     disk.close(())
     assert contents(cache) == contents(advance(new_cache(), len(TOKENS)))

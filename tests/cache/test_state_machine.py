@@ -27,9 +27,9 @@ from hypothesis.stateful import (
 )
 from mlx_lm.utils import load_model
 
+from ds4.cache import marks
 from ds4.cache.disk import saving
 from ds4.chat.conversation import Chat, Message, Thinking
-from ds4.engine import marks
 from ds4.engine.loop import StepLoop
 from ds4.model.state.layer_state import Window
 from ds4.service import startup
@@ -107,14 +107,14 @@ def chunk_bytes(cache):
 
 def audit(loop):
     """Runs on the engine thread, after every step and every piece of background work."""
-    store, running = loop.store, loop._scheduler.running
+    store, running = loop.cache._store, loop.scheduler.running
     assert store.nbytes == held_bytes(store) <= store.limits.most
-    assert all(len(checkpoint.tokens) == checkpoint.cache.length for checkpoint in store)
+    assert all(len(checkpoint.keys) == checkpoint.cache.length for checkpoint in store)
     for sequence in running:
         held = held_bytes([sequence.checkpoint]) - chunk_bytes(sequence.checkpoint.cache)
         assert held <= sequence.reserved_bytes
     assert store.nbytes + sum(each.reserved_bytes for each in running) <= loop._budget.room
-    assert loop.disk.shelf.nbytes <= loop.disk.shelf.limit
+    assert loop.cache._disk.store.nbytes <= loop.cache._disk.store.limit
 
 
 class Conversations(RuleBasedStateMachine):
@@ -183,7 +183,7 @@ class Conversations(RuleBasedStateMachine):
     def restart(self, setup, killed, damage, manner):
         if killed:
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(StepLoop, "close", lambda loop: loop.disk.shelf.close())
+                patch.setattr(StepLoop, "close", lambda loop: loop.cache._disk.store.close())
                 self.service.close()
         self.service.close()
         self.start(setup)

@@ -59,7 +59,7 @@ def exercise(driver, oracle):
 
     # A rebuild, which is then used.
     predicted = long[:39] + text(6, seed=3)
-    driver.engine.warm(first.ticket, predicted, ())
+    driver.engine.prefetch(first.ticket, predicted, ())
     assert driver.idle_status().rebuilt_tokens == 6
     turn = driver.run([*predicted, 7], 1)
     assert (turn.resume.source, turn.resume.cached) == ("rebuild", 45)
@@ -92,7 +92,7 @@ def lead(link, case, settings, patch):
         facts = {}
         exercise(driver, oracle)
     facts |= {
-        "packing": driver.loop._stepper._runner.packing.name,
+        "packing": driver.loop._executor._runner.packing.name,
         "parameters": driver.profile.parameters,
         "weight_bytes": driver.profile.weight_bytes,
         "budget": driver.idle_status().budget_bytes,

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support.driving import text
+from tests.support.driving import WIDE, text
 
 
 def only(vocabulary, ids):
@@ -128,3 +128,29 @@ def test_overlap_queues_a_step_before_the_token_ahead_of_it_is_read(drive, overl
     driver.run(text(10), 5, on_token=lambda _: queued.append(len(steps)))
     # The first token is always read at once.
     assert queued == ([1, 3, 4, 5, 5] if overlap else [1, 2, 3, 4, 5])
+
+
+@pytest.mark.parametrize(
+    "limit", [{"max_batch": 3}, {"memory_mb": 4}], ids=["for places", "for memory"]
+)
+def test_a_newcomer_does_not_wait_for_another_requests_many_choices(drive, overlap, limit):
+    driver, group, newcomers, seen = drive(config=WIDE, **limit), object(), [], []
+
+    def arrive(reply):
+        if len(reply.tokens) == 5:
+            newcomers.append(driver.submit(text(9, 1), 2, on_token=look))
+
+    def look(_):
+        seen.append(max(len(choice.tokens) for choice in choices))
+
+    def choose(seed, **options):
+        return driver.submit(text(60), 40, temperature=1, seed=seed, **options)
+
+    with driver.paused():
+        choices = [choose(i, group=group, on_token=None if i else arrive) for i in range(12)]
+    driver.wait(*choices)
+    driver.wait(*newcomers)
+    assert seen[0] < 10
+    for seed, choice in enumerate(choices[:6]):
+        driver.wait(alone := choose(seed))
+        assert choice.ids == alone.ids

@@ -2,8 +2,8 @@ import threading
 
 import pytest
 
-from ds4.engine import executor as stepper
-from ds4.engine.sampler import Drawn
+from ds4.engine import executor, sampler
+from ds4.engine.sampler import Drawn, draw_for
 from ds4.errors import EngineError
 from ds4.model.forward.runner import Runner
 from tests.support.driving import PATIENCE, text
@@ -25,11 +25,32 @@ def test_a_listeners_error_ends_that_request_only(drive, overlap):
     driver.assert_cold(sound)
 
 
+def test_an_error_in_one_requests_sampler_ends_that_request_only(
+    drive, architecture, overlap, monkeypatch
+):
+    def fragile(sequence, position):
+        if sequence.seed == 13 and sequence.generated == 3:
+            raise ValueError("boom")
+        return draw_for(sequence, position)
+
+    monkeypatch.setattr(sampler, "draw_for", fragile)
+    driver = drive(architecture)
+    earlier = driver.run(text(40, 2))
+    with driver.paused():
+        broken = driver.submit(text(9), 9, seed=13)
+        sound = driver.submit(text(9, 1), 9)
+    driver.wait(broken, sound)
+    assert (str(broken.error), len(broken.tokens)) == ("generation failed: ValueError", 3)
+    assert (sound.error, len(sound.tokens)) == (None, 9)
+    driver.assert_cold(sound)
+    assert driver.run(earlier.prompt).resume.cached == 39
+
+
 def test_after_an_error_half_way_through_the_model_a_retry_resumes_and_is_right(
     drive, architecture, overlap, monkeypatch
 ):
     driver = drive(architecture)
-    last_layer = driver.loop._stepper._runner.model.layers[-1]
+    last_layer = driver.loop._executor._runner.model.layers[-1]
     stock, calls = type(last_layer).__call__, []
 
     def fail_once(layer, *args, **kwargs):
@@ -53,7 +74,7 @@ def test_after_an_error_on_the_device_nothing_is_kept_and_the_next_is_served(
 ):
     driver = drive()
     with monkeypatch.context() as patch:
-        patch.setattr(stepper.mx, "async_eval", lambda *arrays: 1 / 0)
+        patch.setattr(executor.mx, "async_eval", lambda *arrays: 1 / 0)
         with driver.paused():
             broken = [driver.submit(text(9, seed)) for seed in range(2)]
         driver.wait(*broken)

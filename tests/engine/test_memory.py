@@ -1,7 +1,7 @@
 import mlx.core as mx
 import pytest
 
-from ds4.engine import admission
+from ds4.engine import scheduler as scheduling
 from ds4.engine.chunk_sizer import ALONE_SECONDS, ChunkSizer
 from ds4.errors import ModelError
 from tests.support.driving import WIDE, text
@@ -36,16 +36,16 @@ def test_weights_over_the_budget_are_refused_before_loading(drive, monkeypatch):
 def test_replies_that_outgrow_memory_together_take_turns_and_stay_right(
     drive, overlap, monkeypatch
 ):
-    monkeypatch.setattr(admission, "_REPLY_ALLOWANCE", 8)
+    monkeypatch.setattr(scheduling, "_REPLY_ALLOWANCE", 8)
     driver = drive(config=WIDE, memory_mb=3)
-    budget, scheduler = driver.loop._budget, driver.loop._scheduler
+    budget, scheduler = driver.loop._budget, driver.loop.scheduler
     assert 2 * budget.sequence_bytes(250) <= budget.room < 2 * budget.sequence_bytes(270)
     used, waited = [], []
 
     def measure(_):
         live = sum(sequence.checkpoint.cache.nbytes for sequence in scheduler.running)
         reserved = sum(sequence.reserved_bytes for sequence in scheduler.running)
-        used.append(max(live, reserved) + driver.loop.store.nbytes)
+        used.append(max(live, reserved) + driver.loop.cache._store.nbytes)
         waited.append(len(scheduler.waiting))
 
     options = {"temperature": 1, "seed": 1}
@@ -61,27 +61,27 @@ def test_replies_that_outgrow_memory_together_take_turns_and_stay_right(
 
 
 def test_a_preempted_reply_resumes_at_its_last_token(drive, architecture, overlap, monkeypatch):
-    monkeypatch.setattr(admission, "_REPLY_ALLOWANCE", 8)
-    extend, calls = admission.Admission.extend, []
+    monkeypatch.setattr(scheduling, "_REPLY_ALLOWANCE", 8)
+    extend, calls = scheduling.Scheduler._extend, []
 
-    def refuse_once(self, sequence, running):
-        calls.append(sequence)
-        return len(calls) != 2 and extend(self, sequence, running)
+    def refuse_the_second(self, sequence):
+        calls.append(len(sequence.tokens) + sequence.in_flight)
+        return calls[-1] != sorted({*calls, 999})[1] and extend(self, sequence)
 
-    monkeypatch.setattr(admission.Admission, "extend", refuse_once)
+    monkeypatch.setattr(scheduling.Scheduler, "_extend", refuse_the_second)
     driver = drive(architecture)
     driver.assert_cold(driver.run(text(10), 30))
-    assert len(calls) >= 2
+    assert len(set(calls)) >= 2
     assert driver.idle_status().forwarded_tokens == 10 + 29
 
 
 def test_chunks_shrink_with_the_context_and_the_measured_rate():
-    pace = ChunkSizer(16, 2048, tokens_per_second=1e6)
-    assert pace.chunk(ALONE_SECONDS, 1000) == 2048
-    assert pace.chunk(ALONE_SECONDS, 100_000) < 350
+    chunks = ChunkSizer(16, 2048, tokens_per_second=1e6)
+    assert chunks.chunk(ALONE_SECONDS, 1000) == 2048
+    assert chunks.chunk(ALONE_SECONDS, 100_000) < 350
     for _ in range(30):
-        pace.record(200, seconds=2)
-    assert pace.chunk(ALONE_SECONDS, 1000) == 192
+        chunks.record(200, seconds=2)
+    assert chunks.chunk(ALONE_SECONDS, 1000) == 192
 
 
 def test_a_long_reply_leaves_no_lazy_state_behind(drive, architecture, overlap):
@@ -96,7 +96,7 @@ def test_a_prompt_in_many_chunks_grows_its_cache_once(drive):
     sizes = set()
 
     def measure(_):
-        sizes.add(driver.loop._scheduler.running[0].checkpoint.cache.nbytes)
+        sizes.add(driver.loop.scheduler.running[0].checkpoint.cache.nbytes)
 
     driver.assert_cold(driver.run(text(900), 2, on_progress=measure))
     assert len(sizes) == 2

@@ -2,9 +2,9 @@
 
 import pytest
 
-from ds4.engine import rebuild
+from ds4.cache import rebuild_queue
 from ds4.model.forward.runner import Runner
-from tests.support.driving import text
+from tests.support.driving import WIDE, text
 
 CHECKPOINT = 40
 
@@ -32,7 +32,7 @@ def after_chunks(monkeypatch, count, action):
 def test_the_next_turn_is_prefilled_unless_lazy(drive, architecture, mode, cached):
     driver = drive(architecture, rebuild=mode)
     reply, prefix = turn(driver)
-    driver.engine.warm(reply.ticket, prefix, ())
+    driver.engine.prefetch(reply.ticket, prefix, ())
     assert driver.idle_status().rebuilt_tokens == cached - CHECKPOINT
     second = driver.run(prefix + text(5, 9))
     assert second.resume.cached == cached
@@ -50,7 +50,7 @@ def test_a_side_request_pauses_a_rebuild_and_nothing_is_done_twice(
     side = []
     after_chunks(monkeypatch, 2, lambda: side.append(driver.submit(text(9, 7), 3)))
     steps.clear()
-    driver.engine.warm(reply.ticket, prefix, ())
+    driver.engine.prefetch(reply.ticket, prefix, ())
     assert driver.idle_status().rebuilt_tokens == 100
     assert steps == [[16], [16], [9], [1], [1], [16], [16], [16], [16], [4]]
     second = driver.run([*prefix, 9])
@@ -63,7 +63,7 @@ def test_the_conversations_own_request_takes_over_what_is_done(drive, architectu
     reply, prefix = turn(driver)
     own = []
     after_chunks(monkeypatch, 2, lambda: own.append(driver.submit(prefix + text(5, 9))))
-    driver.engine.warm(reply.ticket, prefix, ())
+    driver.engine.prefetch(reply.ticket, prefix, ())
     status = driver.idle_status()
     assert own[0].resume.cached == CHECKPOINT + 32
     assert (status.rebuilt_tokens, status.rebuilt_tokens_used) == (32, 32)
@@ -75,25 +75,25 @@ def test_a_newer_job_replaces_the_conversations_older_one(drive):
     first, prefix = turn(driver)
     again, _ = turn(driver)
     with driver.paused():
-        driver.engine.warm(first.ticket, prefix, ())
-        driver.engine.warm(again.ticket, text(CHECKPOINT) + text(30, 8), ())
+        driver.engine.prefetch(first.ticket, prefix, ())
+        driver.engine.prefetch(again.ticket, text(CHECKPOINT) + text(30, 8), ())
     assert driver.idle_status().rebuilt_tokens == 30
 
 
 def test_the_queue_is_bounded_and_keeps_the_longest(drive, monkeypatch):
-    monkeypatch.setattr(rebuild, "MOST_JOBS", 2)
+    monkeypatch.setattr(rebuild_queue, "MOST_JOBS", 2)
     driver = drive()
     turns = [turn(driver, seed, answer) for seed, answer in enumerate((50, 10, 11, 12))]
     with driver.paused():
         for reply, prefix in turns:
-            driver.engine.warm(reply.ticket, prefix, ())
+            driver.engine.prefetch(reply.ticket, prefix, ())
     assert driver.idle_status().rebuilt_tokens == 50 + 12
 
 
 def test_a_regenerate_after_the_rebuild_leaves_it_whole(drive, architecture):
     driver = drive(architecture)
     reply, prefix = turn(driver)
-    driver.engine.warm(reply.ticket, prefix, ())
+    driver.engine.prefetch(reply.ticket, prefix, ())
     driver.idle_status()
     again, _ = turn(driver)
     assert again.resume.cached == CHECKPOINT
@@ -101,12 +101,61 @@ def test_a_regenerate_after_the_rebuild_leaves_it_whole(drive, architecture):
     assert driver.run([*prefix, 9]).resume.cached == 140
 
 
+def tool_loop(driver):
+    """The last request of a loop, and a next prefix that leaves it early, with no reasoning."""
+    reply = driver.run(text(600), 8, marks=(CHECKPOINT,))
+    prefix = text(CHECKPOINT) + text(300, 50)
+    driver.engine.prefetch(reply.ticket, prefix, ())
+    assert driver.idle_status().rebuilt_tokens == 300
+    return reply, prefix
+
+
+def test_the_rebuild_after_a_tool_loop_leaves_the_loop_for_a_regenerate(drive, architecture):
+    driver = drive(architecture)
+    reply, prefix = tool_loop(driver)
+    again = driver.run(reply.prompt)
+    assert again.resume.cached == 599
+    driver.assert_cold(again)
+    assert driver.run([*prefix, 9]).resume.cached == 340
+
+
+def test_without_room_for_both_the_next_turn_goes_before_a_regenerate(drive):
+    driver = drive(config=WIDE, checkpoint_mb=2)
+    _, prefix = tool_loop(driver)
+    assert driver.run([*prefix, 9]).resume.cached == 340
+
+
+def test_a_finished_loop_is_evicted_before_the_conversation_that_went_on_from_it(drive):
+    driver = drive(config=WIDE)
+    reply = driver.run(text(400), 8)
+    prefix = text(350) + text(20, 50)
+    driver.engine.prefetch(reply.ticket, prefix, ())
+    status = driver.idle_status()
+    assert status.checkpoints == 2
+    driver.engine._mail.put(lambda loop: loop.cache.shrink(status.checkpoint_bytes - 1))
+    assert driver.run([*prefix, 9]).resume.cached == 370
+
+
+@pytest.mark.parametrize("kept", [CHECKPOINT, None], ids=["reasoning dropped", "all kept"])
+def test_a_cut_reply_can_be_continued_after_its_rebuild(drive, architecture, kept):
+    driver = drive(architecture)
+    reply, _ = turn(driver)
+    whole = reply.prompt + reply.ids
+    prefix = whole[:kept] + text(40, 50)
+    driver.engine.prefetch(reply.ticket, prefix, (), keeps_reply=True)
+    driver.idle_status()
+    continued = driver.run(whole)
+    assert continued.resume.cached == len(whole) - 1
+    driver.assert_cold(continued)
+    assert driver.run([*prefix, 9]).resume.cached == len(prefix)
+
+
 def test_an_evicted_rebuild_counts_as_wasted(drive):
     driver = drive()
     reply, prefix = turn(driver)
-    driver.engine.warm(reply.ticket, prefix, ())
+    driver.engine.prefetch(reply.ticket, prefix, ())
     driver.idle_status()
-    driver.engine._mail.put(lambda loop: loop.store.shrink(0))
+    driver.engine._mail.put(lambda loop: loop.cache.shrink(0))
     status = driver.idle_status()
     assert (status.rebuilt_tokens_used, status.rebuilt_tokens_wasted) == (0, 100)
 
@@ -114,7 +163,7 @@ def test_an_evicted_rebuild_counts_as_wasted(drive):
 def test_nothing_is_rebuilt_where_nothing_can_be_kept(drive):
     driver = drive(checkpoint_mb=0)
     reply, prefix = turn(driver)
-    driver.engine.warm(reply.ticket, prefix, ())
+    driver.engine.prefetch(reply.ticket, prefix, ())
     assert driver.idle_status().rebuilt_tokens == 0
 
 
@@ -122,7 +171,7 @@ def test_a_failed_rebuild_costs_only_time(drive, architecture, monkeypatch):
     driver = drive(architecture, prefill_chunk=16)
     reply, prefix = turn(driver)
     after_chunks(monkeypatch, 2, lambda: 1 / 0)
-    driver.engine.warm(reply.ticket, prefix, ())
+    driver.engine.prefetch(reply.ticket, prefix, ())
     assert driver.idle_status().rebuilds_queued == 0
     driver.assert_cold(driver.run([*prefix, 9]))
 
@@ -130,7 +179,7 @@ def test_a_failed_rebuild_costs_only_time(drive, architecture, monkeypatch):
 def test_a_rebuild_starts_over_when_no_mark_is_early_enough(drive, architecture):
     driver = drive(architecture)
     turn, prefix = driver.run(text(50)), text(10) + text(20, 1)
-    driver.engine.warm(turn.ticket, prefix, ())
+    driver.engine.prefetch(turn.ticket, prefix, ())
     assert driver.idle_status().healthy
     reply = driver.run([*prefix, 9])
     assert reply.resume.cached == 30
@@ -141,7 +190,7 @@ def test_a_failure_to_resume_a_rebuild_does_not_stop_the_engine(drive, monkeypat
     driver = drive()
     reply, prefix = turn(driver)
     with monkeypatch.context() as patch:
-        patch.setattr(driver.loop.store, "take", lambda *args: 1 / 0)
-        driver.engine.warm(reply.ticket, prefix, ())
+        patch.setattr(driver.loop.cache._store, "take", lambda *args: 1 / 0)
+        driver.engine.prefetch(reply.ticket, prefix, ())
         assert driver.idle_status().healthy
     driver.assert_cold(driver.run([*prefix, 9]))

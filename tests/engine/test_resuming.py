@@ -1,7 +1,11 @@
 """What later prompts gain from earlier ones. Every resumed reply must equal a cold one."""
 
-from ds4.engine import marks as mark_planning
+import pytest
+
+from ds4.cache import marks as mark_planning
+from ds4.tokens import ModelInput
 from tests.support.driving import WIDE, text
+from tests.support.reference import cold_logprobs
 
 
 def test_a_prompt_wholly_in_the_cache_computes_one_token(drive, architecture, overlap):
@@ -124,3 +128,46 @@ def test_the_match_is_pinned_before_room_is_made(drive):
     assert reply.resume.cached == 30
     assert driver.run(text(250), 1).resume.cached == 0
     driver.assert_cold(reply)
+
+
+def test_the_cache_compares_keys_and_the_model_reads_tokens(drive, architecture, tmp_path):
+    def prompt(content):
+        return ModelInput(text(60), text(40) + [content] * 10 + text(60)[50:])
+
+    settings = {"kv_disk_dir": tmp_path, "kv_cache_min_tokens": 32}
+    driver = drive(architecture, **settings)
+    replies = [driver.run(prompt(content), marks=(40,)) for content in (-1, -2, -1)]
+    driver.close()
+    replies.append(drive(architecture, **settings).run(prompt(-2)))
+    assert [reply.resume.cached for reply in replies[:3]] == [0, 40, 59]
+    assert (replies[3].resume.source, replies[3].resume.cached >= 40) == ("disk", True)
+    for reply in replies:
+        driver.assert_cold(reply)
+
+
+def test_a_request_for_no_tokens_only_fills_the_cache(drive, architecture, overlap):
+    driver = drive(architecture)
+    for _ in range(2):
+        warm = driver.run(text(50), 0)
+        assert (warm.outcome.reason, warm.outcome.generated) == ("length", 0)
+    reply = driver.run([*text(50), 9])
+    assert reply.resume.cached == 50
+    driver.assert_cold(reply)
+
+
+@pytest.mark.parametrize("limit", [0, 3])
+def test_a_prompt_is_scored_whole_though_it_is_cached(drive, architecture, overlap, limit):
+    driver = drive(architecture)
+    driver.run(text(150))
+    with driver.paused():
+        beside = driver.submit(text(5, 1), 12)
+        reply = driver.submit(text(150), limit, prompt_logprobs=2)
+    driver.wait(beside, reply)
+    assert [token.id for token in reply.scores] == text(150)[1:]
+    assert {len(token.top) for token in reply.scores} == {2}
+    expected = cold_logprobs(driver.folder, text(1), text(150)[1:])
+    assert [token.logprob for token in reply.scores] == pytest.approx(expected, abs=1e-3)
+    assert len(reply.ids) == limit
+    driver.assert_cold(beside)
+    if limit:
+        driver.assert_cold(reply)

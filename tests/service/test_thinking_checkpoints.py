@@ -18,7 +18,7 @@ SECOND = "And what runs but never walks?"
 REPLY_OPENING = "<|im_start|>assistant\n<think>\n"
 ENDINGS = {
     "stop": (Script(), None),
-    "length": (Script(endless=True), 12),
+    "length": (Script(endless=True), 60),
     "open thinking": (Script(thinking="unclosed"), None),
 }
 
@@ -52,7 +52,7 @@ def test_nothing_is_forwarded_between_the_last_token_and_the_end_of_the_response
     assert sum(map(sum, steps)) == needed + (overlap and ending != "length")
     handle.close()
     service.wait_until_idle()
-    assert (service.status().rebuilt_tokens > 0) == (ending == "stop")
+    assert (service.status().rebuilt_tokens > 0) == (ending != "open thinking")
 
 
 def test_a_rebuild_waits_while_another_response_is_being_sent(serve, tiny_model, monkeypatch):
@@ -123,11 +123,10 @@ def test_after_a_cut_both_a_continuation_and_a_new_turn_resume_near_the_end(
     off = Thinking(enabled=False)
     cut = ask(service, SYSTEM, FIRST, max_tokens=40, thinking=off)
     service.wait_until_idle()
-    assert (cut.finished.reason, service.status().rebuilt_tokens) == ("length", 0)
+    assert cut.finished.reason == "length"
 
-    opening = len(model.encode("<|im_start|>assistant\n<think>\n\n</think>\n\n"))
     new_turn = ask(service, SYSTEM, FIRST, cut.message, SECOND, max_tokens=1)
-    assert new_turn.started.cached_tokens >= cut.started.prompt_tokens - opening
+    assert new_turn.computed <= framed(model, SECOND)
     request = chat_request(SYSTEM, FIRST, cut.message, max_tokens=1, thinking=off)
     inbox = queue.SimpleQueue()
     handle = service.submit(

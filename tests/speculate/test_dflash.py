@@ -67,7 +67,7 @@ def test_a_trees_best_path_is_what_the_sampler_draws(propose, sampling, varies, 
 
 def test_a_tree_fills_its_budget_within_the_depth(propose):
     tree = propose()(24, depth=2)
-    assert (len(tree), max(tree.depths())) == (24, 2)
+    assert (len(tree), max(map(len, tree.paths()))) == (24, 2)
     assert np.all(np.diff(tree.chances) <= 0)
 
 

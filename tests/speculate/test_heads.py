@@ -145,7 +145,7 @@ def test_the_state_is_always_a_cold_runs(
 
     # Rollback to the middle of a draft, in a batch.
     oracle.truths = [reply.prompt + reply.ids for reply in first]
-    driver.engine._mail.put(lambda loop: loop.store.shrink(0))
+    driver.engine._mail.put(lambda loop: loop.cache.shrink(0))
     with driver.paused():
         again = [driver.submit(prompts[0], 10, marks=(20,)), driver.submit(prompts[1], 10)]
     driver.wait(*again)
@@ -161,7 +161,7 @@ def test_the_state_is_always_a_cold_runs(
     assert_cold_state()
 
     prefix = text(20) + text(19, 6)
-    driver.engine.warm(from_mark.ticket, prefix, ())
+    driver.engine.prefetch(from_mark.ticket, prefix, ())
     driver.engine.wait_until_idle()
     rebuilt = driver.run([*prefix, 9], 3)
     assert (rebuilt.resume.cached, rebuilt.resume.source) == (39, "rebuild")

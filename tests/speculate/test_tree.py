@@ -42,4 +42,8 @@ def test_dependent_positions_branch_only_off_the_best_chain():
 def test_the_start_of_a_tree_may_be_a_chain():
     tree = Draft([5, 6, 7], [0, 1, 0], [0.5, 0.4, 0.3])
     assert (tree.first(2).parents, tree.first(3).parents) == (None, [0, 1, 0])
-    assert (tree.child(0, 7), tree.child(1, 7), tree.depths()) == (3, None, [0, 1, 2, 1])
+    assert (tree.child(0, 7), tree.child(1, 7), [*map(len, tree.paths())]) == (
+        3,
+        None,
+        [0, 1, 2, 1],
+    )

@@ -77,7 +77,7 @@ def test_an_end_inside_an_accepted_draft(drive, architecture, overlap, oracle, e
     driver = drive(architecture, speculation=Speculation(tree_budget=8))
     options = {"temperature": 2, "seed": 1}
     plain = learn(driver, oracle, text(20), **options)
-    driver.engine._mail.put(lambda loop: loop.store.shrink(0))
+    driver.engine._mail.put(lambda loop: loop.cache.shrink(0))
     assert plain.ids[8] not in plain.ids[:8]
     if ending == "stop id":
         options["stop_ids"] = frozenset({plain.ids[8]})

@@ -28,7 +28,8 @@ class Reply:
     """A listener that records. `on_token(reply)` runs on the engine thread after each token."""
 
     def __init__(self, prompt, on_token=None, on_progress=None):
-        self.prompt = list(prompt)
+        self.prompt = list(getattr(prompt, "tokens", prompt))
+        self.scores = []
         self.tokens = []
         self.progressed = []
         self.forced = []
@@ -52,6 +53,9 @@ class Reply:
     def progress(self, computed):
         self.progressed.append(computed)
         self._on_progress(self)
+
+    def score_prompt(self, tokens):
+        self.scores += tokens
 
     def push(self, token):
         self.tokens.append(token)
@@ -94,11 +98,7 @@ class Driver:
         self, prompt, max_tokens=6, *, on_token=None, on_progress=None, mask=None, **options
     ):
         """Greedy and scored unless `options`, fields of Request or Sampling, say otherwise."""
-        own = {
-            name: options.pop(name)
-            for name in ("stop_ids", "marks", "logprobs", "min_tokens")
-            if name in options
-        }
+        own = {name: options.pop(name) for name in Request.__annotations__ if name in options}
         request = Request(
             prompt=prompt,
             max_tokens=max_tokens,

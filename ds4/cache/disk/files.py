@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ds4.cache.disk.format import DamagedError, Label, OtherVersionError, read_label
-from ds4.paths import cache_folder
 
 _FOLDER = re.compile(r"ds4-[0-9a-f]{32}")
 _FILE = re.compile(r"[0-9a-f]{32}\.(safetensors|partial)")
@@ -24,10 +23,6 @@ class File:
     label: Label | None
     """None if it is unfinished, damaged or of another version."""
     other_version: bool = False
-
-
-def disk_folder(chosen: Path | None) -> Path:
-    return (cache_folder() / "checkpoints" if chosen is None else chosen.expanduser()).absolute()
 
 
 def key_folder(root: Path, key: str) -> Path:

@@ -47,7 +47,7 @@ class Load:
     """Never holds much more than the cache will, since each array is freed once it is copied."""
 
     def __init__(
-        self, match: DiskMatch, shelf: DiskStore, snapshots: Snapshots, cache: SequenceCache
+        self, match: DiskMatch, store: DiskStore, snapshots: Snapshots, cache: SequenceCache
     ) -> None:
         self.match = match
         self.cache = cache
@@ -55,9 +55,9 @@ class Load:
         self._filling: Iterator[None] | None = None
         self._cancelled = threading.Event()
         pieces = match.last.lineage()
-        shelf.touch(pieces)
+        store.touch(pieces)
         # The worker gets no reference to us, or it could be the one to free the cache.
-        self._read = shelf.worker.submit(_read, snapshots, pieces, match.position, self._cancelled)
+        self._read = store.worker.submit(_read, snapshots, pieces, match.position, self._cancelled)
 
     def advance(self, alone: bool) -> bool:
         """True once the cache is ready. With nothing else to run, it waits a little."""

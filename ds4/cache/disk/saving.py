@@ -21,13 +21,13 @@ MARK_GAP = 64
 
 @dataclass(frozen=True)
 class Saver:
-    shelf: DiskStore
+    store: DiskStore
     snapshots: Snapshots
     min_tokens: int
 
     def save(self, checkpoint: Checkpoint) -> Iterator[None]:
         """Yields while the worker is busy. It may be dropped there, and a later call goes on."""
-        tokens = checkpoint.tokens[: checkpoint.useful]
+        tokens = checkpoint.keys[: checkpoint.useful]
         route = yield from self._checked_route(tokens)
         if not self.snapshots.states:
             yield from self._save_rows(checkpoint, len(tokens), route, set(route.rows))
@@ -45,21 +45,21 @@ class Saver:
                 return
             if not (yield from self._save_mark(checkpoint, position, route, pinned)):
                 return
-        self.shelf.discard(superseded)
+        self.store.discard(superseded)
 
     def _checked_route(self, tokens: Tokens) -> Generator[None, None, Route]:
         """Nothing may be built on files that have been deleted behind our back."""
-        tree = self.shelf.tree
+        tree = self.store.tree
         route = tree.route(tokens)
         pieces = {piece for tip in route.marks.values() for piece in tip.lineage()}
         pieces.update(route.rows)
-        touched = self.shelf.touch(pieces)
+        touched = self.store.touch(pieces)
         while not touched.done():
             yield
         if not (gone := touched.result()):
             return route
         log.warning("%d checkpoint files have gone from %s", len(gone), tree.folder)
-        self.shelf.discard(piece for piece in pieces if piece.path in gone)
+        self.store.discard(piece for piece in pieces if piece.path in gone)
         return tree.route(tokens)
 
     def _choose_marks(self, checkpoint: Checkpoint, route: Route) -> set[int]:
@@ -77,7 +77,7 @@ class Saver:
         for position in sorted(marks, reverse=True):
             trial = kept | {position}
             rows = max(trial) * self.snapshots.bytes_per_token
-            if rows + sum(map(self.snapshots.footprint.mark_bytes, trial)) < self.shelf.limit:
+            if rows + sum(map(self.snapshots.footprint.mark_bytes, trial)) < self.store.limit:
                 kept = trial
         return kept
 
@@ -85,11 +85,11 @@ class Saver:
         self, checkpoint: Checkpoint, end: int, route: Route, pinned: set[Piece]
     ) -> Generator[None, None, bool]:
         # A piece is what eviction takes at a time, so it must be a small part of the limit.
-        most = min(PIECE_BYTES, self.shelf.limit // 16) / (self.snapshots.bytes_per_token + 4)
+        most = min(PIECE_BYTES, self.store.limit // 16) / (self.snapshots.bytes_per_token + 4)
         while (start := route.covered) < end:
             stop = min(end, start + max(int(most), 1))
             parent, resumable = route.rows_before(start), not self.snapshots.states
-            label = self._label(parent, start, checkpoint.tokens[start:stop], 0, resumable)
+            label = self._label(parent, start, checkpoint.keys[start:stop], 0, resumable)
             snapshot = self.snapshots.rows(checkpoint.cache, start, stop)
             piece = yield from self._write(parent, label, snapshot, pinned)
             if piece is None:
@@ -114,17 +114,17 @@ class Saver:
     def _label(
         self, parent: Piece | None, start: int, tokens: Tokens, states: int, resumable: bool
     ) -> Label:
-        name = parent.label.name if parent else self.shelf.tree.key
-        return Label(self.shelf.model, name, start, tokens, states, resumable)
+        name = parent.label.name if parent else self.store.tree.key
+        return Label(self.store.model, name, start, tokens, states, resumable)
 
     def _write(
         self, parent: Piece | None, label: Label, snapshot: Snapshot, pinned: set[Piece]
     ) -> Generator[None, None, Piece | None]:
-        piece = self.shelf.write(parent, label, snapshot, pinned)
+        piece = self.store.write(parent, label, snapshot, pinned)
         yield
-        while not self.shelf.settle():
+        while not self.store.settle():
             yield
-        if piece is None or piece.path not in self.shelf.tree.pieces:
+        if piece is None or piece.path not in self.store.tree.pieces:
             return None
         pinned.add(piece)
         return piece

@@ -1,4 +1,4 @@
-"""The disk tier as the step loop sees it. A failure here costs a miss and a log line."""
+"""The disk tier as the prefix cache sees it. A failure here costs a miss and a log line."""
 
 import logging
 import time
@@ -18,9 +18,9 @@ from ds4.tokens import Tokens
 log = logging.getLogger(__name__)
 
 SETTLE_SECONDS = 0.25
-"""Of idleness before writing, in which the turn's sequel is predicted and its reasoning dropped."""
+"""Idle time before writing. By then it is known which reasoning the next turn will drop."""
 OVERDUE_SECONDS = 1.0
-"""Of idleness after which writing no longer waits for rebuilds."""
+"""Idle time after which writing no longer waits for rebuilds."""
 _POLL_SECONDS = 0.002
 
 _LEAST_GAIN = 16
@@ -31,27 +31,28 @@ _LOADED_PER_GAINED = 32
 class DiskTier:
     def __init__(
         self,
-        shelf: DiskStore,
+        store: DiskStore,
         snapshots: Snapshots,
         new_cache: Callable[[], SequenceCache],
         min_tokens: int,
     ) -> None:
-        self.shelf = shelf
+        self.store = store
         self._snapshots = snapshots
         self._new_cache = new_cache
         self._min_tokens = min_tokens
-        self._saver = Saver(shelf, snapshots, min_tokens)
+        self._saver = Saver(store, snapshots, min_tokens)
         self._saved: WeakKeyDictionary[Checkpoint, object] = WeakKeyDictionary()
         self._saving: Iterator[None] | None = None
-        self._busy_at = 0.0
+        self._being_saved: set[Checkpoint] = set()
+        self._active_at = 0.0
         self._caught_up = True
         self._load: Load | None = None
         self._load_is_awaited = False
 
     def match(self, tokens: Tokens, limit: int, in_memory: Match | None) -> DiskMatch | None:
         """A stored prefix, if it beats the match in memory by enough to pay for loading."""
-        self.shelf.settle()
-        match = find(self.shelf.tree, tokens, limit)
+        self.store.settle()
+        match = find(self.store.tree, tokens, limit)
         if match is None or match.position < self._min_tokens:
             return None
         least = max(_LEAST_GAIN, match.position // _LOADED_PER_GAINED)
@@ -62,7 +63,7 @@ class DiskTier:
         """Do a short piece of a load. After None, match again: the files may have proved bad."""
         if self._load is None or self._load.match != match:
             self._drop_load()
-            self._load = Load(match, self.shelf, self._snapshots, self._new_cache())
+            self._load = Load(match, self.store, self._snapshots, self._new_cache())
         self._load_is_awaited = True
         try:
             if not self._load.advance(alone):
@@ -80,71 +81,75 @@ class DiskTier:
             return cache
         self._drop_load()
         # The worker takes jobs in order, so any earlier write has ended.
-        self.shelf.settle()
-        self.shelf.discard([bad])
+        self.store.settle()
+        self.store.discard([bad])
         return None
 
-    def end_admissions(self) -> None:
-        """A load that no request asked for in this step has lost its memory reservation."""
+    def drop_unwanted_load(self) -> None:
+        """Abandon a load that no request has asked for since the last call, and free its memory."""
         if not self._load_is_awaited:
             self._drop_load()
         self._load_is_awaited = False
 
-    def pause(self) -> None:
-        """The checkpoints are about to change. What has been written stays."""
-        self._saving = None
-        self._busy_at = time.monotonic()
+    def note_activity(self) -> None:
+        """The engine is at work, so there may be something new to write once it has settled."""
+        self._active_at = time.monotonic()
         self._caught_up = False
 
+    def forget(self, checkpoint: Checkpoint) -> None:
+        """Stop reading a checkpoint that is about to change. What has been written stays."""
+        if checkpoint in self._being_saved:
+            self._saving, self._being_saved = None, set()
+
     @property
-    def overdue(self) -> bool:
+    def is_overdue(self) -> bool:
         """Whether `save` must go before any rebuild."""
-        late = not self._caught_up and time.monotonic() - self._busy_at >= OVERDUE_SECONDS
-        return late or self._saving is not None
+        return not self._caught_up and time.monotonic() - self._active_at >= OVERDUE_SECONDS
 
     def save(self, checkpoints: Iterable[Checkpoint]) -> float | None:
         """Do one short piece of writing. Returns the seconds until the next, if one is left."""
+        unsaved = self._unsaved(checkpoints) if self._saving is None else self._being_saved
+        if self._saving is None and self._caught_up and not unsaved:
+            return None
+        early = self._active_at + SETTLE_SECONDS - time.monotonic()
+        if unsaved and early > 0:
+            return early
         if self._saving is None:
-            unsaved = self._unsaved(checkpoints)
-            if self._caught_up and not unsaved:
-                return None
-            early = self._busy_at + SETTLE_SECONDS - time.monotonic()
-            if unsaved and early > 0:
-                return early
-            self._saving = self._save_all(unsaved)
+            self._saving, self._being_saved = self._save_all(list(unsaved)), set(unsaved)
         for _ in self._saving:
             return _POLL_SECONDS
-        self._saving, self._caught_up = None, True
+        self._saving, self._being_saved, self._caught_up = None, set(), True
         return None
 
     def close(self, checkpoints: Iterable[Checkpoint]) -> None:
         self._drop_load()
         self._saving = None
         for _ in self._save_all(self._unsaved(checkpoints)):
-            self.shelf.flush().result()
-        self.shelf.close()
+            self.store.flush().result()
+        self.store.close()
 
     def _unsaved(self, checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
         long = (each for each in checkpoints if each.useful >= self._min_tokens)
         return [each for each in long if self._saved.get(each) != _version(each)]
 
     def _save_all(self, checkpoints: list[Checkpoint]) -> Iterator[None]:
-        shelf = self.shelf
-        if checkpoints and not shelf.claimed:
+        store = self.store
+        if checkpoints and not store.claimed:
             # The server that had the folder may have ended since.
             with suppress(OSError):
-                shelf.claim()
-        while not shelf.settle():
+                store.claim()
+        while not store.settle():
             yield
         for checkpoint in checkpoints:
             try:
-                yield from self._saver.save(checkpoint) if shelf.claimed else ()
+                yield from self._saver.save(checkpoint) if store.claimed else ()
             except Exception:
                 log.exception("Cannot save a checkpoint")
-            # Also after a failure, and though it is evicted later: trying again would never end.
+            # It counts as saved even if the write failed or its files are evicted later, since
+            # trying again would never end.
             self._saved[checkpoint] = _version(checkpoint)
-        shelf.discard(())
-        flushed = shelf.flush()
+        store.discard(())
+        flushed = store.flush()
         while not flushed.done():
             yield
 
@@ -155,4 +160,4 @@ class DiskTier:
 
 
 def _version(checkpoint: Checkpoint) -> object:
-    return checkpoint.owner, checkpoint.useful, zlib.crc32(checkpoint.tokens)
+    return checkpoint.owner, checkpoint.useful, zlib.crc32(checkpoint.keys)

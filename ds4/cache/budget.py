@@ -5,7 +5,6 @@ from bisect import bisect_right
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ds4.cache.store import StoreLimits
 from ds4.errors import ModelError
 from ds4.model.fit import MB
 from ds4.model.memory import Allowance
@@ -18,6 +17,17 @@ _CONTEXT_IF_UNSTATED = 131072
 _MOST_SCRATCH = 6144 * MB
 _MOST_DRAFT_ROWS = 63
 _MARKS = range(2, 13)
+
+
+@dataclass(frozen=True)
+class StoreLimits:
+    share: int
+    """Bytes that the older checkpoints compete for. The latest ones have half as much again to
+    themselves. Each of the two groups may keep one checkpoint that is larger than its part."""
+    most: int
+    """Bytes that the store never exceeds."""
+    marks: int
+    """For each checkpoint."""
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,13 @@
 """The checkpoints in memory: lookup by longest prefix, within a byte limit."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from ds4.cache.budget import StoreLimits
 from ds4.cache.checkpoint import Checkpoint, Match
 from ds4.model.state.cache import Mark
-from ds4.tokens import Tokens, common_prefix
-
-
-@dataclass(frozen=True)
-class StoreLimits:
-    share: int
-    """Bytes that entries compete for. The latest have half as much again to themselves, and each
-    of the two groups may keep one checkpoint that is larger."""
-    most: int
-    """Bytes that it never exceeds."""
-    marks: int
-    """For each checkpoint."""
+from ds4.tokens import Tokens
 
 
 @dataclass
@@ -32,11 +22,13 @@ class CheckpointStore:
 
     Eviction is GreedyDual: using an entry credits it with the tokens it cost to build, on top
     of the credit of the last entry evicted. Cheap entries go first, and a costly one outlasts
-    many of them, but not for ever. The latest entries are spared, or a new chat could never
-    take root in a store full of long ones.
+    many of them, but not for ever. The latest entries are spared, because in a store full of
+    long chats a new one would otherwise be evicted after every turn.
     """
 
-    def __init__(self, limits: StoreLimits) -> None:
+    def __init__(self, limits: StoreLimits, on_change: Callable[[Checkpoint], None]) -> None:
+        """`on_change` is called before an entry changes or leaves the store."""
+        self._on_change = on_change
         self.limits = limits
         self.nbytes = 0
         self.prefetched_used = 0
@@ -51,29 +43,29 @@ class CheckpointStore:
     def __iter__(self) -> Iterator[Checkpoint]:
         return iter(self._entries)
 
-    def match(self, tokens: Tokens, limit: int) -> Match | None:
-        """The entry that resumes furthest into the first `limit` tokens."""
+    def match(self, keys: Tokens, limit: int) -> Match | None:
+        """The entry that resumes furthest into the first `limit` keys."""
         return max(
-            (checkpoint.match(tokens, limit) for checkpoint in self._entries),
+            (checkpoint.match(keys, limit) for checkpoint in self._entries),
             key=lambda match: (match.position, match.supersedes, match.common),
             default=None,
         )
 
-    def take(self, match: Match, tokens: Tokens) -> Checkpoint:
+    def take(self, match: Match, keys: Tokens) -> Checkpoint:
         """Hand over the entry itself, rewound to the match. Nothing is copied."""
         checkpoint, cache = match.checkpoint, match.checkpoint.cache
         self._remove(checkpoint)
         if match.position < cache.length:
             self._waste(checkpoint, match.position)
             cache.rewind(cache.mark_at(match.position))
-        checkpoint.tokens, checkpoint.expected = tokens, None
+        checkpoint.keys, checkpoint.expected = keys, None
         checkpoint.borrowed = min(checkpoint.borrowed, match.position)
         return checkpoint
 
-    def fork(self, match: Match, tokens: Tokens) -> Checkpoint:
-        # Sharing a template's first few tokens is no reason to keep an entry.
+    def fork(self, match: Match, keys: Tokens) -> Checkpoint:
+        """Hand over a copy. The entry stays, and is credited only for the tokens that were used."""
         self._credit(match.checkpoint, match.position)
-        return match.fork(tokens)
+        return match.fork(keys)
 
     def count_use(self, match: Match) -> bool:
         """Note that a request resumes from the match. True if it gains from a rebuild."""
@@ -81,15 +73,15 @@ class CheckpointStore:
         if start is None or match.position <= start:
             return False
         self.prefetched_used += match.position - start
-        whole = match.position == len(match.checkpoint.tokens)
+        whole = match.position == len(match.checkpoint.keys)
         match.checkpoint.prefetched_from = None if whole else match.position
         return True
 
     def put(self, checkpoint: Checkpoint) -> None:
         """Takes ownership and waits for no copy. Entries that it makes redundant are dropped."""
         length = checkpoint.cache.length
-        del checkpoint.tokens[length:]
-        matches = [entry.match(checkpoint.tokens, length) for entry in self._entries]
+        checkpoint.keys = checkpoint.keys[:length]
+        matches = [entry.match(checkpoint.keys, length) for entry in self._entries]
         if length == 0 or any(m.position == length < m.checkpoint.useful for m in matches):
             self._waste(checkpoint, 0)
             return
@@ -108,11 +100,24 @@ class CheckpointStore:
         self._shrink_to_share()
         self.shrink(self.limits.most)
 
-    def expect(self, owner: int, prefix: Tokens) -> None:
-        """The conversation that `owner` was a turn of will go on from `prefix`."""
-        for checkpoint in self._entries:
-            if checkpoint.owner == owner:
-                checkpoint.expected = common_prefix(checkpoint.tokens, prefix)
+    def owned_by(self, owner: int) -> Checkpoint | None:
+        return next((each for each in self._entries if each.owner == owner), None)
+
+    def bytes_of(self, checkpoint: Checkpoint) -> int:
+        """With its marks, also those that other entries share."""
+        entry = self._entries[checkpoint]
+        return entry.nbytes + sum(mark.nbytes for mark in entry.marks)
+
+    def expect(self, checkpoint: Checkpoint, tokens: int) -> None:
+        """Note that no later prompt will share more than this many of the entry's tokens."""
+        self._on_change(checkpoint)
+        checkpoint.expected = min(tokens, len(checkpoint.keys))
+
+    def hand_down(self, source: Checkpoint, fork: Checkpoint) -> None:
+        """Credit the tokens that both hold to the fork, so that its source is evicted first."""
+        fork.borrowed, source.borrowed = sorted((source.borrowed, fork.borrowed))
+        self._entries[source].credit = 0
+        self._credit(source, source.useful)
 
     def shrink(self, nbytes: int, pinned: Checkpoint | None = None) -> None:
         while self.nbytes > nbytes:
@@ -125,8 +130,7 @@ class CheckpointStore:
     def _shrink_to_share(self) -> None:
         older, spared = list(self._entries), 0
         while older:
-            entry = self._entries[older[-1]]
-            size = entry.nbytes + sum(mark.nbytes for mark in entry.marks)
+            size = self.bytes_of(older[-1])
             if spared and spared + size > self.limits.share // 2:
                 break
             spared += size
@@ -171,6 +175,7 @@ class CheckpointStore:
             checkpoint.prefetched_from = start if start < position else None
 
     def _remove(self, checkpoint: Checkpoint) -> None:
+        self._on_change(checkpoint)
         entry = self._entries.pop(checkpoint)
         self.nbytes -= entry.nbytes
         for mark in entry.marks:

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ds4.engine.request import Listener, Outcome, Resume, Token
+from ds4.cache.messages import Resume
+from ds4.engine.request import Listener, Outcome, Token
 from ds4.errors import Ds4Error
 
 
-class Watched:
+class WatchedListener:
     """A listener that hears nothing after its first `finish` or `fail`."""
 
     def __init__(self, listener: Listener) -> None:
@@ -28,6 +29,11 @@ class Watched:
         with self._lock:
             if self.ended_at is None:
                 self._listener.progress(computed)
+
+    def score_prompt(self, tokens: Sequence[Token]) -> None:
+        with self._lock:
+            if self.ended_at is None:
+                self._listener.score_prompt(tokens)
 
     def push(self, token: Token) -> bool:
         with self._lock:
