@@ -70,5 +70,22 @@ class Chat:
     strict_schema: bool = True
     """A keyword that cannot be enforced is an error. Otherwise the rest is enforced."""
     template_options: Mapping[str, Any] = field(default_factory=dict)
-    continue_last: bool = False
-    """The last message is the assistant's, and the reply carries on from its end."""
+    truncate: bool = False
+    """Drop old turns if the prompt does not fit the context."""
+    continue_last: bool | None = False
+    """Whether the reply carries on from a last message that is the assistant's text.
+
+    With None it does, unless that message turns out to be finished.
+    """
+
+
+@dataclass(frozen=True)
+class Infill:
+    """A gap in a file, for a code model to fill."""
+
+    prefix: str
+    suffix: str
+    middle: str = ""
+    """The start of the missing text, if the user has typed it."""
+    files: tuple[tuple[str, str], ...] = ()
+    """The name and text of other files that the model should see."""

@@ -1,31 +1,33 @@
 """A model's way of chatting: prompts on the way in, parsed replies on the way out."""
 
-import logging
 from collections.abc import Callable, Sequence
 from datetime import datetime
+from functools import partial
+from itertools import chain
 
-from ds4.chat.conversation import Chat, Message
+from ds4.chat.conversation import Chat, Infill, Message
 from ds4.chat.discovery.thinking import find_thinker
+from ds4.chat.encoding.cuts import Cuts
+from ds4.chat.encoding.encoder import Encoder
+from ds4.chat.encoding.limits import check_total_length
 from ds4.chat.grammar.rules import RuleMaker
+from ds4.chat.infill import find_infill_format
 from ds4.chat.output.markers import control_spellings, turn_ends
 from ds4.chat.output.parser import ReplyParser
 from ds4.chat.output.stops import find_stop_ids
+from ds4.chat.prompt.builder import PromptBuilder
 from ds4.chat.prompt.capabilities import learn_capabilities
 from ds4.chat.prompt.escaping import Escaper
-from ds4.chat.prompt.length import refuse_if_far_too_long
 from ds4.chat.prompt.plan import Prompt, ReplyPlan
-from ds4.chat.prompt.prediction import find_marks, locate_message, predict_prefix, with_reply
 from ds4.chat.prompt.rendering import Opening, Renderer, Rendering
 from ds4.chat.prompt.replay import CallMemory
 from ds4.chat.prompt.template import CHATML_END, Template
 from ds4.chat.tokenizer import Tokenizer, whole_characters
 from ds4.errors import RequestError
 
-logger = logging.getLogger(__name__)
-
 
 class ChatFormat:
-    """Safe to use from several threads."""
+    """Learned from a tokenizer and its template at load. Safe to use from several threads."""
 
     def __init__(
         self,
@@ -34,15 +36,16 @@ class ChatFormat:
         vocabulary: int,
         think: bool,
         context: int | None = None,
+        template_source: str | None = None,
         clock: Callable[[], datetime] = datetime.now,
     ) -> None:
         """`vocabulary` is the width of the logits, and `think` the default for requests.
 
-        A prompt far past `context` is refused before all of it is tokenized.
+        A prompt far past `context` is refused before all of it is tokenized. `template_source`
+        replaces the model's own chat template.
         """
-        self._context = context
-        self._tokenizer, self._think, self._clock = tokenizer, think, clock
-        self.template = template = Template(tokenizer)
+        self._tokenizer, self._vocabulary, self._context = tokenizer, vocabulary, context
+        self.template = template = Template(tokenizer, template_source)
         self.thinker = thinker = find_thinker(template, tokenizer)
         self.capabilities = capabilities = learn_capabilities(template, tokenizer, thinker)
         spellings = control_spellings(tokenizer, template, thinker.style, capabilities)
@@ -59,56 +62,84 @@ class ChatFormat:
         for stop in self.stop_ids.tokens:
             call_ending = call_ending.partition(stop.text)[0] if stop.text else call_ending
         self._memory = CallMemory(tokenizer, escaper)
-        self._renderer = Renderer(
+        renderer = Renderer(
             template, thinker, capabilities, escaper, self._memory, call_token, call_ending
         )
         self._rules = RuleMaker(
             tokenizer, thinker, capabilities, escaper, self.stop_ids, vocabulary
         )
+        used = template.source + capabilities.sample
+        cuts = Cuts(tokenizer, [control for control in escaper.controls if control in used])
+        self._encoder = Encoder(tokenizer, cuts)
+        self._builder = PromptBuilder(
+            tokenizer=tokenizer,
+            renderer=renderer,
+            encoder=self._encoder,
+            plan=self._plan,
+            think=think,
+            context=context,
+            clock=clock,
+        )
+        self._infill = find_infill_format(tokenizer, escaper)
+        self.can_infill = self._infill is not None
 
     def prompt(self, chat: Chat) -> Prompt:
-        try:
-            rendering = self._rendering(chat)
-            opening = rendering.opening()
-            text = self._escaper.unescape(opening.text)
-            self._check_length(text, "messages")
-            plan = self._plan(chat, rendering, opening)
-        except RecursionError:
-            raise RequestError("the request's JSON is nested too deeply", "messages") from None
-        tokens = self._escaper.encode(opening.text)
-        if not tokens:
-            raise RequestError("the messages make an empty prompt", "messages")
-        marks = find_marks(rendering, self._escaper, opening.text, tokens)
-        return Prompt(tokens, text, marks, plan)
+        return self._builder.prompt(chat)
 
-    def raw_prompt(self, text: str) -> Prompt:
-        """Here a control token's spelling is that token."""
-        self._check_length(text, "prompt")
-        return Prompt(self._tokenizer.encode_document(text), whole_characters(text))
+    def prompt_text(self, chat: Chat) -> str:
+        return self._builder.text(chat)
 
     def count(self, chat: Chat) -> int:
-        try:
-            text = self._render(chat)
-        except RecursionError:
-            raise RequestError("the request's JSON is nested too deeply", "messages") from None
-        self._check_length(self._escaper.unescape(text), "messages")
-        return len(self._escaper.encode(text))
+        return self._builder.count(chat)
 
     def next_prefix(self, chat: Chat, reply: Message) -> Prompt | None:
         """What the conversation's next prompt will start with. None if that cannot be told."""
-        try:
-            prefix = predict_prefix(self._rendering(with_reply(chat, reply)), self._escaper)
-        except Exception:  # A prediction only saves time, so its failure must cost no more.
-            logger.debug("The next prompt cannot be predicted", exc_info=True)
-            return None
-        return prefix if prefix.tokens else None
+        return self._builder.next_prefix(chat, reply)
 
     def message_at(self, chat: Chat, position: int) -> int | None:
         """The index of the message that a token of the prompt lies in, or follows."""
-        try:
-            return locate_message(chat, position, self._escaper, self._render)
-        except RequestError:
-            return None
+        return self._builder.message_at(chat, position)
+
+    def raw_prompt(self, text: str) -> Prompt:
+        """Here a control token's spelling is that token."""
+        tokens = self._encoder.encode(text, "prompt", self._context, literals=False).tokens
+        return Prompt(self._tokenizer.as_document(text, tokens), partial(whole_characters, text))
+
+    def token_prompt(self, tokens: Sequence[int]) -> Prompt:
+        """Raises a RequestError for an id that the model does not have."""
+        last = self._vocabulary - 1
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token <= last:
+                cause = f"prompt has token {token}, but ids run from 0 to {last}"
+                raise RequestError(cause, "prompt")
+        return Prompt(list(tokens), partial(self.decode, tokens))
+
+    def infill_prompt(self, infill: Infill) -> Prompt:
+        """Raises a RequestError unless the model `can_infill`."""
+        if self._infill is None:
+            raise RequestError("this model has no tokens for filling in the middle", "suffix")
+        texts = [infill.prefix, infill.suffix, infill.middle, *chain(*infill.files)]
+        check_total_length(texts, self._tokenizer, self._context, "prompt")
+        text = self._infill.write(infill)
+        encoding = self._encoder.encode(text, "prompt", self._context)
+        tokens = self._tokenizer.as_document("", encoding.tokens)
+        # The other files stay the same while the user types in this one.
+        marks = (tokens.index(self._infill.first_id) + 1,) if infill.files else ()
+        spell = partial(self._escaper.unescape, text)
+        return Prompt(tokens, spell, marks, stop_ids=self._infill.stop_ids)
+
+    def tokenize(
+        self, text: str, *, add_special: bool = False, parse_special: bool = True
+    ) -> list[int]:
+        """The text may be longer than the context.
+
+        `add_special` adds BOS as a raw prompt gets it. Without `parse_special`, a control token's
+        spelling stays text, as it does in a message.
+        """
+        check_total_length([text], self._tokenizer, self._context, "content")
+        text = text if parse_special else self._escaper.escape(text)
+        tokens = self._encoder.encode(text, "content", None, literals=not parse_special).tokens
+        return self._tokenizer.as_document(text, tokens) if add_special else tokens.tolist()
 
     def parser(self, prompt: Prompt, stop: Sequence[str]) -> ReplyParser:
         return ReplyParser(self._tokenizer, prompt.plan, stop, self._memory)
@@ -121,16 +152,6 @@ class ChatFormat:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens)
-
-    def _check_length(self, text: str, field: str) -> None:
-        if self._context is not None:
-            refuse_if_far_too_long(text, self._tokenizer, self._context, field)
-
-    def _rendering(self, chat: Chat) -> Rendering:
-        return Rendering(self._renderer, chat, think=self._think, now=self._clock())
-
-    def _render(self, chat: Chat) -> str:
-        return self._rendering(chat).opening().text
 
     def _plan(self, chat: Chat, rendering: Rendering, opening: Opening) -> ReplyPlan:
         tools, choice = self.capabilities.tools, chat.tool_choice

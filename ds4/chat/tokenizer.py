@@ -45,15 +45,23 @@ class Tokenizer:
         added = inner.added_tokens_decoder
         self.added: Mapping[str, int] = {token.content: id for id, token in added.items()}
         self.special = frozenset(token.content for token in added.values() if token.special)
+        self.always_matched = frozenset(
+            token.content for token in added.values() if not (token.normalized or token.single_word)
+        )
+        """The added tokens that are recognised whatever stands around them."""
         self.base_size: int = inner.vocab_size
 
         # The first call also resets padding and truncation, which is not safe among threads.
         self._line_break = self.encode("\n")
-        self._bytes = self._spell_vocabulary()
-        self.longest_token = max(map(len, self._bytes))
+        self.spellings = self._spell_vocabulary()
+        """Each token's bytes, by id."""
+        self.longest_token = max(map(len, self.spellings))
         """In bytes."""
         self.adds_space = self.decode(self.encode("a")).startswith(" ")
-        self.adds_bos = self.encode_document("a")[:1] == [inner.bos_token_id]
+        document, letter = list(inner.encode("a")), self.encode("a")
+        start = document.index(letter[0]) if letter else 0
+        self._opening, self._closing = document[:start], document[start + len(letter) :]
+        self.adds_bos = self._opening[:1] == [inner.bos_token_id]
 
     def encode(self, text: str) -> list[int]:
         """Control tokens are parsed, and none is added."""
@@ -68,20 +76,23 @@ class Tokenizer:
         return self.encode(text)
 
     def encode_document(self, text: str) -> list[int]:
-        """Adds the tokenizer's opening tokens, unless the text starts with its own."""
+        return self.as_document(text, self.encode(text))
+
+    def as_document(self, text: str, tokens: Iterable[int]) -> list[int]:
+        """Adds what the tokenizer puts around a text's tokens, unless the text starts with BOS."""
         bos = self.named.get("bos_token")
         if bos and text.startswith(bos):
-            return self.encode(text)
-        return list(self._inner.encode(whole_characters(text)))
+            return list(tokens)
+        return [*self._opening, *tokens, *self._closing]
 
     def token_id(self, name: str) -> int | None:
-        """Slow for an ordinary token: keeping the vocabulary would cost megabytes."""
+        """Slow for a token that is not an added one, because no table of names is kept."""
         ids: Mapping[str, int] = self.added if name in self.added else self._inner.get_vocab()
         return ids.get(name)
 
     def token_bytes(self, id: int) -> bytes:
         """Empty for the ids that only pad a model's output layer."""
-        return self._bytes[id] if 0 <= id < len(self._bytes) else b""
+        return self.spellings[id] if 0 <= id < len(self.spellings) else b""
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")

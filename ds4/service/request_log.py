@@ -58,6 +58,8 @@ class RequestLog:
         resume = turn.choices[0].resume
         if turn.chat is None or resume is None or resume.diverged is None:
             return None
+        if resume.diverged >= len(turn.prompt.tokens):
+            return None
         return self._chats.message_at(turn.chat, resume.diverged)
 
 

@@ -16,6 +16,7 @@ from ds4.engine.request import Request
 from ds4.engine.status import Status
 from ds4.errors import ContextOverflowError, RequestError
 from ds4.service.choice import Choice
+from ds4.service.continuation import Continuation
 from ds4.service.defaults import Defaults
 from ds4.service.events import Event, Failed, Finished
 from ds4.service.info import ModelInfo
@@ -58,13 +59,25 @@ class Service:
         `emit` is called on the engine thread, and must not block.
         """
         request = self._defaults.resolve(request)
-        generation, sampling = request.generation, request.generation.sampling
-        chat = request.chat if isinstance(request, ChatRequest) else None
         prompt = self._prompt(request)
+        if not (prompt.may_be_finished and isinstance(request, ChatRequest)):
+            return self._start(request, prompt, emit)
+        anew = replace(request, chat=replace(request.chat, continue_last=False))
+        continuation = Continuation(request.generation.n, emit, lambda: self.submit(anew, emit))
+        return continuation.owning(self._start(request, prompt, continuation.emit))
+
+    def _start(
+        self,
+        request: ChatRequest | CompletionRequest,
+        prompt: Prompt,
+        emit: Callable[[Event], None],
+    ) -> Turn:
+        generation, sampling = request.generation, request.generation.sampling
+        chat, stop_ids = prompt.chat, self._chats.stop_ids.ids | prompt.stop_ids
         shared = Request(
             prompt=prompt.tokens,
             max_tokens=self._reply_limit(prompt, generation, "messages" if chat else "prompt"),
-            stop_ids=frozenset() if generation.ignore_eos else self._chats.stop_ids.ids,
+            stop_ids=frozenset() if generation.ignore_eos else stop_ids,
             logprobs=generation.logprobs,
             marks=prompt.marks,
         )
@@ -136,13 +149,7 @@ class Service:
             raise RequestError("prompt is empty", "prompt")
         if isinstance(request.prompt, str):
             return self._chats.raw_prompt(request.prompt)
-        last = self.info.vocabulary - 1
-        for token in request.prompt:
-            if not 0 <= token <= last:
-                raise RequestError(
-                    f"prompt has token {token}, but ids run from 0 to {last}", "prompt"
-                )
-        return Prompt(list(request.prompt), self._chats.decode(request.prompt))
+        return self._chats.token_prompt(request.prompt)
 
     def _reply_limit(self, prompt: Prompt, generation: Generation, field: str) -> int:
         if not prompt.tokens:

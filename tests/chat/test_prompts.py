@@ -158,7 +158,6 @@ def test_template_options_reach_the_template_as_text():
         (Chat(()), "messages", "empty"),
         (ask("bad"), "messages", "Not that word"),
         (ask(""), "messages", "empty prompt"),
-        (ask(continue_last=True), "messages", "continued"),
         (ask(template_options={"messages": []}), "chat_template_kwargs", "messages"),
     ],
 )

@@ -1,8 +1,7 @@
 """Keeps a control token's spelling from becoming that token on its way through a template.
 
-Escaped text can hold literals: token ids between two Unicode noncharacters. The text on each
-side of a literal is tokenized apart, so an empty one inside a spelling breaks it, both for the
-tokenizer and for the template's own string tests.
+An empty literal is put inside each spelling. That breaks it both for the tokenizer and for the
+template's own string tests. Text that may hold literals is called escaped text.
 """
 
 import re
@@ -10,13 +9,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
+from ds4.cancellation import check_cancelled
+from ds4.chat.encoding.literals import BRACKETS, LITERAL, literal, literal_ids
 from ds4.chat.tokenizer import Tokenizer, whole_characters
 
-_LITERAL = re.compile("\ufdd0([0-9,]*)\ufdd1")
-_BRACKET = re.compile("[\ufdd0\ufdd1]")
+_BRACKET = re.compile(f"[{BRACKETS}]")
 _FIRST_LETTER = re.compile(r"[^\W_]")
-_LOOKAHEAD = 32
-"""Characters past a point that can still change the tokens before it."""
+_HEADER_TOKENS = 4
 
 
 class Escaper:
@@ -30,107 +29,71 @@ class Escaper:
         """The spellings that are tokens, with their ids."""
         self.any_control = _any_of(self.controls)
         self._control_ids = frozenset(self.controls.values())
-        self._brackets = {each: _literal(tokenizer.encode_more(each)) for each in "\ufdd0\ufdd1"}
+        self._brackets = {each: literal(tokenizer.encode_more(each)) for each in BRACKETS}
 
     def escape(self, text: str) -> str:
-        text = _BRACKET.sub(lambda match: self._brackets[match[0]], whole_characters(text))
+        """Returns escaped text that reads as `text` and encodes to no control token."""
+        check_cancelled()
+        text = whole_characters(text)
+        if BRACKETS[0] in text or BRACKETS[1] in text:
+            text = _BRACKET.sub(lambda match: self._brackets[match[0]], text)
         broken = 1
-        while broken:  # One spelling can hide another.
+        while broken:  # Spellings can overlap, and one pass breaks only the first of two.
             text, broken = self._any_spelling.subn(_break, text)
         return text
 
     def escape_all(self, value: Any) -> Any:
-        """Escapes each string and key of a JSON value."""
+        """Returns a copy of a JSON value with each string and key escaped."""
         if isinstance(value, str):
             return self.escape(value)
-        if isinstance(value, Mapping):
-            return {self.escape_all(key): self.escape_all(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.escape_all(item) for item in value]
+        if isinstance(value, Mapping):
+            return {self.escape_all(key): self.escape_all(item) for key, item in value.items()}
         return value
 
     def spell(self, tokens: Sequence[int]) -> str:
-        """Escaped text that encodes to exactly these tokens."""
-        return "".join(
-            self._tokenizer.decode(run) if control else _literal(run)
-            for control, run in groupby(tokens, self._control_ids.__contains__)
-        )
+        """Returns escaped text that encodes to exactly these tokens.
+
+        Control tokens, and short headers between them, are written as a template writes them.
+        """
+        runs = [list(run) for _, run in groupby(tokens, self._control_ids.__contains__)]
+        parts = []
+        for index, run in enumerate(runs):
+            plain = run[0] in self._control_ids
+            if not plain and len(run) <= _HEADER_TOKENS and 0 < index < len(runs) - 1:
+                header = [runs[index - 1][-1], *run, runs[index + 1][0]]
+                text = self._tokenizer.decode(header)
+                plain = text.isascii() and self._tokenizer.encode(text) == header
+            parts.append(self._tokenizer.decode(run) if plain else literal(run))
+        return "".join(parts)
 
     def unescape(self, text: str) -> str:
-        return _LITERAL.sub(lambda match: self._tokenizer.decode(_ids(match[1])), text)
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(tokens)
+        return LITERAL.sub(lambda match: self._tokenizer.decode(literal_ids(match[1])), text)
 
     def encode(self, text: str, *, first: bool = True) -> list[int]:
-        """`first` is false for text that follows other text."""
+        """Tokenizes a short escaped text whole. `first` is false if it follows other text."""
         tokens: list[int] = []
-        for index, part in enumerate(_LITERAL.split(text)):
+        for index, part in enumerate(LITERAL.split(text)):
             if index % 2:
-                tokens += _ids(part)
+                tokens += literal_ids(part)
             elif index == 0 and first:
                 tokens += self._tokenizer.encode(part)
             elif part:
                 tokens += self._tokenizer.encode_more(part)
         return tokens
 
-    def shared(self, tokens: list[int], text: str, other: str) -> int:
-        """How many of `tokens`, which encode `text`, also begin the encoding of `other`.
-
-        Only the stretch from the last control token before the texts part is tokenized.
-        """
-        end = _common_length(text, other)
-        start, count = self._last_control(tokens, text, end)
-        for token in self.encode(other[start : end + _LOOKAHEAD]):
-            if count == len(tokens) or tokens[count] != token:
-                break
-            count += 1
-        return count
-
-    def _last_control(self, tokens: list[int], text: str, end: int) -> tuple[int, int]:
-        """Where the last control token before `end` is, in the text and among the tokens."""
-        reach = 256
-        while not (found := list(self.any_control.finditer(text, max(end - reach, 0), end))):
-            if reach >= end:
-                return 0, 0
-            reach *= 8
-        last, index = found[-1], -1
-        try:
-            for _ in range(text.count(last[0], 0, last.end())):
-                index = tokens.index(self.controls[last[0]], index + 1)
-        except ValueError:  # The spelling is also part of a longer token.
-            return 0, 0
-        return last.start(), index
-
-
-def _literal(tokens: Iterable[int]) -> str:
-    return f"\ufdd0{','.join(map(str, tokens))}\ufdd1"
-
-
-def _ids(literal: str) -> list[int]:
-    return [int(id) for id in literal.split(",") if id]
-
 
 def _break(match: re.Match[str]) -> str:
-    # Tokenizers tend to cut before the first letter anyway.
+    # The break goes before the first letter, where tokenizers tend to cut anyway.
+    check_cancelled()
     letter = _FIRST_LETTER.search(match[0], 1)
     cut = letter.start() if letter else 1
-    return match[0][:cut] + _literal(()) + match[0][cut:]
-
-
-def _common_length(text: str, other: str) -> int:
-    low, high = 0, min(len(text), len(other))
-    while low < high:
-        middle = (low + high + 1) // 2
-        if text.startswith(other[low:middle], low):
-            low = middle
-        else:
-            high = middle - 1
-    return low
+    return match[0][:cut] + literal(()) + match[0][cut:]
 
 
 def _any_of(words: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest word. Shaped as a trie, because some models have thousands."""
+    """Matches the longest word. The pattern is a trie, because some models have thousands."""
 
     def branch(tails: list[str]) -> str:
         options = [

@@ -1,9 +1,10 @@
 """A prompt, and what it means for the reply that follows it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ds4.chat.conversation import Tool
+from ds4.chat.conversation import Chat, Tool
 from ds4.chat.grammar.constraint import Rules
 from ds4.chat.output.thinking import Style
 from ds4.chat.tools.base import CallFormat
@@ -35,7 +36,18 @@ class ReplyPlan:
 @dataclass(frozen=True)
 class Prompt:
     tokens: list[int]
-    text: str
+    spell: Callable[[], str] = field(repr=False, compare=False)
+    """Makes `text`, which few requests need."""
     marks: tuple[int, ...] = ()
     """Ascending token positions where later prompts are likely to leave this one."""
     plan: ReplyPlan = field(default=ReplyPlan(), repr=False, compare=False)
+    chat: Chat | None = field(default=None, repr=False, compare=False)
+    """The chat as it was rendered: without dropped turns, and with `continue_last` decided."""
+    may_be_finished: bool = False
+    """The last message is continued by default only. If the model adds nothing, it was finished."""
+    stop_ids: frozenset[int] = frozenset()
+    """Tokens that end the reply, beside the model's own."""
+
+    @property
+    def text(self) -> str:
+        return self.spell()

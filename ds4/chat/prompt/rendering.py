@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from itertools import takewhile
 
 from ds4.chat.conversation import Chat, Message
 from ds4.chat.output.thinking import Thinker
@@ -16,6 +17,7 @@ from ds4.chat.prompt.template import Entry, Template
 from ds4.errors import RequestError
 
 _RESERVED_OPTIONS = ("messages", "conversation", "tools", "chat_template", "tokenize")
+_SET_BY_DS4 = ("thinking", "enable_thinking", "reasoning_effort", "add_generation_prompt")
 _CONTINUE_HERE = "ContinueHere"
 
 
@@ -46,11 +48,18 @@ class Renderer:
 
 
 class Rendering:
+    """One chat, escaped and arranged once for all the texts that are rendered from it."""
+
     def __init__(self, renderer: Renderer, chat: Chat, *, think: bool, now: datetime) -> None:
+        """`think` is the default for a chat that does not say. Nothing is rendered yet."""
         _check(chat)
         self._renderer, self._now = renderer, now
         thinker, wish = renderer.thinker, chat.thinking
         self.think = (think if wish.enabled is None else wish.enabled) and wish.budget != 0
+        self.opens_thought = bool(
+            wish.enabled and self.think and thinker.thinks and not thinker.prompt_opener
+        )
+        """The request asked for thinking, and the template leaves it to the model to begin."""
 
         # Tools that may not be called stay in the prompt where they can, to keep it cached.
         forbidden = chat.tool_choice.mode == "none"
@@ -59,9 +68,11 @@ class Rendering:
         self.banned_token = renderer.call_token if self.tools and forbidden else None
         self._tools = renderer.escaper.escape_all([tool_entry(tool) for tool in self.tools])
 
-        self._options = renderer.escaper.escape_all(chat.template_options)
-        for switch in ("thinking", "reasoning_effort"):
-            self._options.pop(switch, None)
+        self.options = {
+            name: value for name, value in chat.template_options.items() if name not in _SET_BY_DS4
+        }
+        """The request's own template variables."""
+        self._options = renderer.escaper.escape_all(self.options)
         effort = wish.effort if self.think or thinker.has_switch else "minimal"
         if effort and effort in thinker.efforts:
             self._options["reasoning_effort"] = thinker.efforts[effort]
@@ -69,12 +80,15 @@ class Rendering:
         messages = list(chat.messages)
         if thinker.style:
             messages = [split_inline_reasoning(message, thinker.style) for message in messages]
-        self._written = messages.pop() if chat.continue_last else None
+        self.written = messages.pop() if chat.continue_last else None
+        """The client's own start of the reply."""
+        self.has_system = chat.messages[0].role == "system"
         self.messages = arrange(messages, renderer.capabilities)
         self._convert(renderer.memory)
 
     def opening(self) -> Opening:
-        style, written = self._renderer.thinker.style, self._written
+        """The prompt. It takes one run of the template."""
+        style, written = self._renderer.thinker.style, self.written
         if written and written.content:
             # The text goes in afterwards, so that the template cannot trim its end.
             turn = self._entries([replace(written, content=_CONTINUE_HERE)])
@@ -100,9 +114,32 @@ class Rendering:
             return Opening(text, "answering" if in_answer else "fresh")
         if is_open:
             return Opening(text, "thinking", text[text.rfind(style.open) :])
+        if self.opens_thought and not text.rstrip().endswith(style.close):
+            # A model that puts its closing marker on a new line does the same with its thought.
+            opener = style.open + "\n" * style.closing.startswith("\n")
+            return Opening(text + opener, "thinking", opener)
         return Opening(text, "fresh")
 
+    @property
+    def first_text(self) -> str:
+        """The escaped text of the first message that is not the system's."""
+        texts = (entry["content"] for entry in self._history if entry["role"] != "system")
+        text = next(texts, "")
+        return text if isinstance(text, str) else ""
+
+    def open_steps(self) -> list[bool]:
+        """For each turn with calls since the user's last message, whether it has reasoning."""
+        recent = takewhile(lambda message: message.role != "user", reversed(self.messages))
+        # Where a template has no place for a turn's text beside its calls, it joins the reasoning.
+        text_is_reasoning = not self._renderer.capabilities.tools.text_with_calls
+        return [
+            bool(turn.reasoning or (text_is_reasoning and turn.content))
+            for turn in recent
+            if turn.tool_calls
+        ]
+
     def followed_by(self, *messages: Message) -> str:
+        """The prompt of this chat with more messages."""
         return self._render(self._entries(messages))
 
     def restarted_with(self, message: Message) -> str:
@@ -154,11 +191,8 @@ def _check(chat: Chat) -> None:
         raise RequestError("tool_choice asks for a call, but there are no tools", "tool_choice")
     if choice.name is not None and all(tool.name != choice.name for tool in chat.tools):
         raise RequestError(f"tool_choice names {choice.name!r}, which is no tool", "tool_choice")
-    if chat.continue_last:
-        if chat.messages[-1].role != "assistant" or chat.messages[-1].tool_calls:
-            raise RequestError("only an assistant's text can be continued", "messages")
-        if choice.mode == "required":
-            raise RequestError("a continued reply cannot be forced to call a tool", "tool_choice")
+    if chat.continue_last and choice.mode == "required":
+        raise RequestError("a continued reply cannot be forced to call a tool", "tool_choice")
     for name in _RESERVED_OPTIONS:
         if name in chat.template_options:
             raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")

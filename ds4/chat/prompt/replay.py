@@ -9,6 +9,7 @@ import json
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from cachetools import LRUCache
 
@@ -40,29 +41,17 @@ class Replay:
     """The thought, the text and the calls. None unless the client sent all of them back."""
 
 
-class CallMemory:
-    """The latest turns that called tools, by their first call's id."""
+@dataclass(frozen=True)
+class _Remembered:
+    turn: SampledTurn
+    tokenizer: Tokenizer
+    escaper: Escaper
 
-    def __init__(self, tokenizer: Tokenizer, escaper: Escaper, capacity: int = _CAPACITY) -> None:
-        self._tokenizer, self._escaper = tokenizer, escaper
-        self._turns = LRUCache[str, SampledTurn](capacity, lambda turn: len(turn.tokens))
-        self._lock = threading.Lock()
-
-    def remember(self, turn: SampledTurn) -> None:
-        if len(turn.tokens) <= self._turns.maxsize:
-            with self._lock:
-                self._turns[turn.message.tool_calls[0].id] = turn
-
-    def recall(self, message: Message) -> Replay | None:
-        """None if the calls are unknown, or the client changed what they mean."""
-        id = message.tool_calls[0].id
-        with self._lock:
-            if (turn := self._turns.get(id)) is None:
-                return None
-        sampled = turn.message
-        if list(map(_meaning, sampled.tool_calls)) != list(map(_meaning, message.tool_calls)):
-            return None
-        pieces = list(map(self._tokenizer.token_bytes, turn.tokens))
+    @cached_property
+    def replay(self) -> Replay | None:
+        """Made at first use, off the engine thread. None if the tokens are not valid UTF-8."""
+        turn = self.turn
+        pieces = list(map(self.tokenizer.token_bytes, turn.tokens))
         try:
             text = b"".join(pieces).decode()
         except UnicodeDecodeError:
@@ -74,15 +63,42 @@ class CallMemory:
                 skip -= len(pieces[index])
                 index += 1
             straddling = pieces[index - 1][skip:].decode(errors="replace") if skip else ""
-            return straddling + self._escaper.spell(turn.tokens[index:])
+            return straddling + self.escaper.spell(turn.tokens[index:])
 
+        if turn.thought_offset is None:
+            return Replay(tail(turn.calls_offset), None)
+        return Replay(tail(turn.calls_offset), turn.open_thought + tail(turn.thought_offset))
+
+
+class CallMemory:
+    """The latest turns that called tools, by their first call's id."""
+
+    def __init__(self, tokenizer: Tokenizer, escaper: Escaper, capacity: int = _CAPACITY) -> None:
+        self._tokenizer, self._escaper = tokenizer, escaper
+        self._turns = LRUCache[str, _Remembered](capacity, lambda each: len(each.turn.tokens))
+        self._lock = threading.Lock()
+
+    def remember(self, turn: SampledTurn) -> None:
+        if len(turn.tokens) <= self._turns.maxsize:
+            with self._lock:
+                self._turns[turn.message.tool_calls[0].id] = _Remembered(
+                    turn, self._tokenizer, self._escaper
+                )
+
+    def recall(self, message: Message) -> Replay | None:
+        """None if the calls are unknown, or the client changed what they mean."""
+        with self._lock:
+            remembered = self._turns.get(message.tool_calls[0].id)
+        if remembered is None or (replay := remembered.replay) is None:
+            return None
+        sampled = remembered.turn.message
+        if sampled.tool_calls != message.tool_calls and _meaning(sampled) != _meaning(message):
+            return None
         echoed = (
             sampled.reasoning == (message.reasoning or "").strip()
             and sampled.content.strip() == message.content.strip()
         )
-        if echoed and turn.thought_offset is not None:
-            return Replay(tail(turn.calls_offset), turn.open_thought + tail(turn.thought_offset))
-        return Replay(tail(turn.calls_offset), None)
+        return replay if echoed else Replay(replay.calls, None)
 
 
 def placeholder(number: int, part: str) -> str:
@@ -115,7 +131,11 @@ def splice(
     return "".join([*parts, text[cursor:]])
 
 
-def _meaning(call: ToolCall) -> tuple[str, str]:
+def _meaning(message: Message) -> list[tuple[str, str]]:
+    return list(map(_call_meaning, message.tool_calls))
+
+
+def _call_meaning(call: ToolCall) -> tuple[str, str]:
     try:
         # JavaScript clients write 1.0 back as 1.
         value = json.loads(call.arguments, parse_float=_plain_number)

@@ -2,16 +2,16 @@
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
+from itertools import islice
 from typing import Any
 
-import jinja2
-from jinja2.runtime import LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
-from transformers.utils.chat_template_utils import _compile_jinja_template
-
+from ds4.cancellation import AbandonedError, check_cancelled
+from ds4.chat.encoding.limits import MAX_CHARACTERS
+from ds4.chat.prompt.sandbox import compile_templates
 from ds4.chat.tokenizer import Tokenizer
 from ds4.errors import ModelError, RequestError
 
@@ -21,26 +21,43 @@ Entry = dict[str, Any]
 """A message or a tool, as templates take it."""
 
 CHATML_END = "<|im_end|>"
-_DICT_ATTRIBUTES = frozenset(dir(dict))
 _CHATML = (
     "{% for message in messages %}"
     "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+_CHUNKS_AT_ONCE = 32
+_PROBE_TIME = datetime(2026, 1, 1)
+
+
+class TemplateRefusalError(RequestError):
+    """The template raised an exception on a chat."""
 
 
 class Template:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._renderer = tokenizer.renderer
+    """Renders entries, in whichever form the template needs to write all of their text."""
+
+    def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
+        """`source` replaces the model's own template.
+
+        Raises a ModelError if the template is broken or leaves out the user's text.
+        """
+        self._renderer = tokenizer.renderer if source is None else None
         self._named = tokenizer.named
-        sources = {name: text.removeprefix("\ufeff") for name, text in tokenizer.templates.items()}
+        found = tokenizer.templates if source is None else {"default": source}
+        sources = {name: text.removeprefix("\ufeff") for name, text in found.items()}
         self.is_fallback = not sources and self._renderer is None
         if self.is_fallback:
             logger.warning("The model has no chat template, so chats use ChatML")
             sources["default"] = ("{{ bos_token }}" if tokenizer.adds_bos else "") + _CHATML
         self.source = "\n".join(sources.values())
-        self._compiled = {} if self._renderer else _compile(sources)
+        self._compiled = {} if self._renderer else compile_templates(sources)
+        self._reads_functions = bool(re.search(r"[+~{]\s*functions\s*[-+~}]", self.source))
+        self._no_tools: list[Entry] | None = None
+        self._roles_in_parts: set[str] = set()
+        self._keeps_history = True
+        self._learn_input_form()
 
     def render(
         self,
@@ -52,24 +69,32 @@ class Template:
         open_reply: bool = True,
         options: Mapping[str, Any] | None = None,
     ) -> str:
+        """Raises a TemplateRefusalError if the template raises. No argument is changed."""
+        messages = list(messages if self._keeps_history else _as_one_message(messages))
+        if self._roles_in_parts:
+            messages = [_in_parts(m) if m["role"] in self._roles_in_parts else m for m in messages]
         variables = {
             **(options or {}),
-            "tools": list(tools) or None,
+            "tools": list(tools) or self._no_tools,
             "add_generation_prompt": open_reply,
             "enable_thinking": think,
         }
+        defaults: dict[str, Any] = {"documents": None, **self._named}
+        if self._reads_functions:  # FireFunction's template takes its tools as JSON text.
+            listing = json.dumps([tool["function"] for tool in tools], ensure_ascii=False, indent=4)
+            defaults.update(functions=listing, datetime=now.strftime("%b %d %Y"))
         try:
             if self._renderer:
-                return self._renderer(list(messages), **variables)
+                return self._renderer(messages, **variables)
             template = self._compiled.get("tool_use" if tools else "default")
-            return (template or next(iter(self._compiled.values()))).render(
-                {"documents": None, **self._named, **variables},
-                messages=list(messages),
-                thinking=think,
-                strftime_now=now.strftime,
+            chunks = (template or next(iter(self._compiled.values()))).generate(
+                defaults | variables, messages=messages, thinking=think, strftime_now=now.strftime
             )
+            return _join(chunks)
+        except (AbandonedError, RequestError):
+            raise
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise RequestError(
+            raise TemplateRefusalError(
                 f"the model's chat template refused the conversation: {error}", "messages"
             ) from error
 
@@ -82,45 +107,74 @@ class Template:
         open_reply: bool = True,
         options: Mapping[str, Any] | None = None,
     ) -> str:
-        """Renders a made-up chat to learn the template's ways. Empty if it is refused."""
-        now = datetime(2026, 1, 1)
+        """Renders a made-up chat to learn what the template does. Empty if it is refused."""
         try:
             return self.render(
-                messages, tools, think=think, now=now, open_reply=open_reply, options=options
+                messages,
+                tools,
+                think=think,
+                now=_PROBE_TIME,
+                open_reply=open_reply,
+                options=options,
             )
         except RequestError:
             return ""
 
+    def _learn_input_form(self) -> None:
+        def chat(*roles: str) -> list[Entry]:
+            return [{"role": role, "content": f"Probe{n}{role}"} for n, role in enumerate(roles)]
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        # Most of a render goes into vetting these look-ups, which only ever yield data.
-        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute]
-        if issubclass(type(obj), (Namespace, LoopContext)) and not attribute.startswith("_"):
-            value = getattr(obj, attribute, None)
-            if type(value) in (str, int, bool):
-                return value
-        return super().getattr(obj, attribute)
+        if not self.probe(chat("user")):  # Some templates loop over the tools without a test.
+            self._no_tools = []
+            self._no_tools = [] if self.probe(chat("user")) else None
 
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        # Templates written for llama.cpp keep queues in lists.
-        queues = type(obj) is list and attr in ("append", "pop")
-        return queues or super().is_safe_attribute(obj, attr, value)
+        trials = {
+            "user": chat("user"),
+            "system": chat("system", "user"),
+            "assistant": chat("user", "assistant", "user"),
+            "tool": chat("user", "assistant", "tool"),
+        }
+        for role, trial in trials.items():
+            text = next(message["content"] for message in trial if message["role"] == role)
+            if text not in self.probe(trial):
+                self._roles_in_parts.add(role)
+                if text not in (rendered := self.probe(trial)) or f"'{text}'" in rendered:
+                    self._roles_in_parts.remove(role)
+
+        with suppress(TemplateRefusalError):  # Then each request is told the template's reason.
+            if "Probe0user" not in self.render(chat("user"), think=True, now=_PROBE_TIME):
+                raise ModelError(
+                    "the chat template leaves out the user's message: pass another template"
+                    " with --chat-template"
+                )
+        history = self.probe(trials["assistant"])
+        self._keeps_history = not history or all(
+            m["content"] in history for m in trials["assistant"]
+        )
 
 
-def _compile(sources: Mapping[str, str]) -> dict[str, jinja2.Template]:
-    """Compiles in transformers' dialect. Its own renderer has no way to pass in a clock."""
-    theirs = _compile_jinja_template("").environment
-    sandbox = _Sandbox(
-        trim_blocks=theirs.trim_blocks,
-        lstrip_blocks=theirs.lstrip_blocks,
-        extensions=[type(extension) for extension in theirs.extensions.values()],
-    )
-    sandbox.globals.update(theirs.globals)
-    sandbox.filters.update(theirs.filters, from_json=json.loads)
-    names = sorted(sources, key=lambda name: name != "default")
-    try:
-        return {name: sandbox.from_string(sources[name]) for name in names}
-    except jinja2.TemplateSyntaxError as error:
-        raise ModelError(f"the chat template is broken at line {error.lineno}: {error}") from error
+def _in_parts(message: Entry) -> Entry:
+    text = message["content"]
+    if isinstance(text, list):
+        return message
+    return {**message, "content": [{"type": "text", "text": text or ""}]}
+
+
+def _as_one_message(messages: Sequence[Entry]) -> Sequence[Entry]:
+    """For a template that writes only part of a chat."""
+    if len(messages) < 2:
+        return messages
+    turns = (f"{message['role'].capitalize()}: {message['content']}" for message in messages)
+    return [{"role": "user", "content": "\n\n".join(turns)}]
+
+
+def _join(chunks: Iterator[str]) -> str:
+    """Runs a template to its end, unless its output grows too long or its client leaves."""
+    parts, length = [], 0
+    while batch := list(islice(chunks, _CHUNKS_AT_ONCE)):
+        check_cancelled()
+        parts.append("".join(batch))
+        length += len(parts[-1])
+        if length > MAX_CHARACTERS:
+            raise RequestError(f"prompt is too long: over {MAX_CHARACTERS} characters", "messages")
+    return "".join(parts)

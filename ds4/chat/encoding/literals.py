@@ -1,0 +1,20 @@
+"""Token ids inside a text, written between two Unicode noncharacters.
+
+The text on each side of a literal is tokenized apart, so an empty literal keeps its neighbours
+from joining into one token.
+"""
+
+import re
+from collections.abc import Iterable
+
+BRACKETS = "\ufdd0\ufdd1"
+LITERAL = re.compile("\ufdd0([0-9,]*)\ufdd1")
+
+
+def literal(tokens: Iterable[int]) -> str:
+    return f"\ufdd0{','.join(map(str, tokens))}\ufdd1"
+
+
+def literal_ids(inside: str) -> list[int]:
+    """Takes what stands between a literal's brackets."""
+    return [int(id) for id in inside.split(",") if id]
