@@ -9,10 +9,10 @@ from mlx.nn.layers.base import Module
 from mlx.nn.layers.positional_encoding import RoPE
 from mlx_lm.models.rope_utils import Llama3RoPE, YarnRoPE
 
-from ds4.kernels.layers import DECODE_ROWS, Heads, Norm
+from ds4.kernels.layers import DECODE_ROWS, Heads
 from ds4.kernels.ops import Ops
 from ds4.model import recognition
-from ds4.model.patching import intercept
+from ds4.model.patching import instead, intercept
 from ds4.model.projections import Siblings, merge_siblings
 
 _PAIRWISE_ROPES = (RoPE, Llama3RoPE, YarnRoPE)
@@ -20,9 +20,15 @@ _PAIRWISE_ROPES = (RoPE, Llama3RoPE, YarnRoPE)
 
 
 def fuse_decode(model: Module, ops: Ops) -> None:
-    """Merges projections. If the ops have decode kernels, also routes the layers through them."""
+    """Merges projections, and takes sums of constants out of norms.
+
+    If the ops have decode kernels, it also routes the layers through them.
+    """
     modules = model.modules()
     merged = {id(module): merge_siblings(module) for module in modules}
+    for module in modules:
+        if (norm := recognition.rms_norm(module)) and norm.weight is not module.weight:
+            intercept(module, instead(ops.rms_norm(norm)))
     if not ops.fuses_decode:
         return
     ropes: dict[object, Any] = {}
@@ -40,8 +46,9 @@ class _FusedLayer:
 
     def __init__(self, layer: recognition.ResidualLayer, ops: Ops) -> None:
         self._layer = layer
-        self._add_mixed = ops.add_norm(Norm(layer.mlp_norm.weight, layer.mlp_norm.eps))
-        self._add_input = ops.add_norm(Norm(layer.mixer_norm.weight, layer.mixer_norm.eps))
+        self._norm_input = ops.rms_norm(layer.mixer_norm)
+        self._add_mixed = ops.add_norm(layer.mlp_norm)
+        self._add_input = ops.add_norm(layer.mixer_norm)
         self._prepared: tuple[mx.array, mx.array] | None = None
         """The output of the layer before, and that output under this layer's first norm."""
         self.following: _FusedLayer | None = None
@@ -54,7 +61,7 @@ class _FusedLayer:
             return stock(module, x, mask, cache)
         layer, following = self._layer, self.following
         # The model may change the hidden state between two layers, so its identity is checked.
-        normed = prepared[1] if prepared and prepared[0] is x else layer.mixer_norm(x)
+        normed = prepared[1] if prepared and prepared[0] is x else self._norm_input(x)
         x, normed = self._add_mixed(x, layer.mixer(normed, mask, cache))
         if following is None:
             return x + layer.mlp(normed)
@@ -85,8 +92,6 @@ def _fuse_attention(
     if type(rope) not in _PAIRWISE_ROPES:
         return
     query_width, key_width = query.weight.shape[0], key.weight.shape[0]
-    norms = attention.query_norm, attention.key_norm
-    query_norm, key_norm = (None if norm is None else Norm(norm.weight, norm.eps) for norm in norms)
     # Layers whose rotations agree are given the same one, so that a step finds its angles once.
     signature = rope.traditional, *rope(mx.ones((1, 1, 1, size)), offset=1000).flatten().tolist()
     prologue = ops.attention_prologue(
@@ -95,8 +100,8 @@ def _fuse_attention(
             keys=key_width // size,
             size=size,
             gated=attention.gated,
-            query_norm=query_norm,
-            key_norm=key_norm,
+            query_norm=attention.query_norm,
+            key_norm=attention.key_norm,
             rope=ropes.setdefault(signature, rope),
             rotated=rope.dims,
             interleaved=rope.traditional,

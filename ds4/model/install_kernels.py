@@ -7,17 +7,16 @@ import mlx.core as mx
 from mlx.nn.layers.base import Module
 from mlx.nn.layers.embedding import Embedding
 from mlx.nn.layers.linear import Linear
-from mlx.nn.layers.normalization import RMSNorm
 from mlx.nn.layers.positional_encoding import RoPE
 from mlx.nn.layers.quantized import QuantizedEmbedding, QuantizedLinear
 from mlx_lm.models.rope_utils import Llama3RoPE
 
-from ds4.kernels.layers import Block, FeedForward, Matrix, Norm, Offset, Quantization, Rotation
+from ds4.kernels.layers import Block, FeedForward, Matrix, Offset, Quantization, Rotation
 from ds4.kernels.ops import Ops
 from ds4.model import recognition
 from ds4.model.forward.gated_delta import merge_input_projections
 from ds4.model.fused_decode import fuse_decode
-from ds4.model.patching import intercept
+from ds4.model.patching import instead, intercept
 
 _Handlers = dict[str, Callable[..., mx.array]]
 """For `intercept`, by the name of the method."""
@@ -42,24 +41,20 @@ def install_kernels(model: Module, ops: Ops) -> None:
 
 def _handlers(module: Module, ops: Ops) -> _Handlers:
     if matrix := _matrix(module):
-        linear = _instead(ops.linear(matrix))
+        linear = instead(ops.linear(matrix))
         if isinstance(module, Embedding | QuantizedEmbedding):
-            return {"__call__": _instead(ops.embedding(matrix)), "as_linear": linear}
+            return {"__call__": instead(ops.embedding(matrix)), "as_linear": linear}
         return {"__call__": linear}
-    if norm := _norm(module):
-        return {"__call__": _instead(ops.rms_norm(norm))}
+    if norm := recognition.rms_norm(module):
+        return {"__call__": instead(ops.rms_norm(norm))}
     if rotation := _rotation(module):
         rope = ops.rope(rotation)
         return {"__call__": lambda _stock, _module, x, offset=0: rope(x, offset)}
     if feed_forward := _feed_forward(module):
-        return {"__call__": _instead(ops.swiglu(feed_forward))}
+        return {"__call__": instead(ops.swiglu(feed_forward))}
     if block := _block(module, ops):
         return {"__call__": block}
     return {}
-
-
-def _instead(layer: Callable[[mx.array], mx.array]) -> Callable[..., mx.array]:
-    return lambda _stock, _module, x: layer(x)
 
 
 def _matrix(module: Any) -> Matrix | None:
@@ -69,10 +64,6 @@ def _matrix(module: Any) -> Matrix | None:
         packing = Quantization(module.scales, module.biases, module.group_size, module.bits)
         return Matrix(module.weight, packing, module.get("bias"))
     return None
-
-
-def _norm(module: Any) -> Norm | None:
-    return Norm(module.weight, module.eps) if type(module) is RMSNorm else None
 
 
 def _rotation(module: Any) -> Rotation | None:
@@ -98,21 +89,21 @@ def _block(module: Any, ops: Ops) -> Callable[..., mx.array] | None:
     if layer is None or attention is None or attention.gated:
         return None
     parts: dict[str, Any] = {
-        "attention_norm": _norm(layer.mixer_norm),
+        "attention_norm": layer.mixer_norm,
         "query": _matrix(attention.query),
         "key": _matrix(attention.key),
         "value": _matrix(attention.value),
         "rotation": _rotation(attention.rope),
         "output": _matrix(attention.output),
-        "feed_forward_norm": _norm(layer.mlp_norm),
+        "feed_forward_norm": layer.mlp_norm,
         "feed_forward": _feed_forward(layer.mlp),
     }
     if not all(parts.values()):
         return None
     block = Block(
         head_size=attention.head_size,
-        query_norm=_norm(attention.query_norm),
-        key_norm=_norm(attention.key_norm),
+        query_norm=attention.query_norm,
+        key_norm=attention.key_norm,
         **parts,
     )
     start, end = ops.block_start(block), ops.block_end(block)

@@ -20,3 +20,8 @@ def intercept(module: Any, handler: Callable[..., Any], method: str = "__call__"
         return handler(stock, self, *args, **kwargs)
 
     module.__class__ = type(kind.__name__, (kind,), {method: call, "__module__": kind.__module__})
+
+
+def instead(layer: Callable[[Any], Any]) -> Callable[..., Any]:
+    """A handler for `intercept` that gives the call's one argument to `layer`."""
+    return lambda _stock, _module, x: layer(x)

@@ -17,6 +17,8 @@ import mlx.core as mx
 from mlx.nn.layers.base import Module
 from mlx.nn.layers.normalization import RMSNorm
 
+from ds4.kernels.layers import Norm
+
 _ATTEND = "scaled_dot_product_attention"
 
 _Found = TypeVar("_Found")
@@ -35,9 +37,9 @@ class GatedMlp:
 class ResidualLayer:
     """Computes `h + mlp(mlp_norm(h))`, where `h = x + mixer(mixer_norm(x), mask, cache)`."""
 
-    mixer_norm: Any
+    mixer_norm: Norm
     mixer: Any
-    mlp_norm: Any
+    mlp_norm: Norm
     mlp: Any
 
 
@@ -49,9 +51,8 @@ class Attention:
     key: Any
     value: Any
     output: Any
-    query_norm: Any
-    """None in a model without head norms, as `key_norm` is."""
-    key_norm: Any
+    query_norm: Norm | None
+    key_norm: Norm | None
     rope: Any
     head_size: int
     gated: bool
@@ -70,15 +71,31 @@ def _or_none(recognise: Callable[[Any], _Found | None]) -> Callable[[Any], _Foun
 
     @wraps(recognise)
     def attempt(module: Any) -> _Found | None:
-        # Probing a sharded module would wait for the other ranks.
-        if getattr(module, "sharding_group", None) is not None:
-            return None
         try:
+            # Probing a sharded module would wait for the other ranks.
+            if any(isinstance(value, mx.distributed.Group) for value in vars(module).values()):
+                return None
             return recognise(module)
         except Exception:
             return None
 
     return attempt
+
+
+@_or_none
+def rms_norm(module: Any) -> Norm | None:
+    """Also finds Gemma's norm, which adds 1 to its weight at every call, and adds it only once."""
+    if type(module) is RMSNorm:
+        return Norm(module.weight, module.eps)
+    if list(module) != ["weight"] or module.weight.ndim != 1 or len(_parameters(module)) != 1:
+        return None
+    # The smallest rows are those in which eps matters.
+    x = _samples(module.weight.size) / 4096
+    inputs = x, x.astype(module.weight.dtype)
+    for weight in (module.weight, 1.0 + module.weight):
+        if all(_same(module(x), mx.fast.rms_norm(x, weight, module.eps)) for x in inputs):
+            return Norm(weight, module.eps)
+    return None
 
 
 @_or_none
@@ -108,11 +125,11 @@ def residual_layer(module: Any) -> ResidualLayer | None:
     )
     if names is None:
         return None
-    layer = ResidualLayer(*(module[name] for name in names))
-    if not (_mixes(module) and _mixes(layer.mixer)):
+    children = [module[name] for name in names]
+    mixer_norm, mlp_norm = map(rms_norm, children[::2])
+    if not (mixer_norm and mlp_norm and _mixes(module) and _mixes(children[1])):
         return None
-    if type(layer.mixer_norm) is not RMSNorm or type(layer.mlp_norm) is not RMSNorm:
-        return None
+    layer = ResidualLayer(mixer_norm, children[1], mlp_norm, children[3])
     first, mix, second, mlp = map(_stand_in, range(4))
     given = object(), object()
 
@@ -134,8 +151,9 @@ def attention(module: Any) -> Attention | None:
     )
     if names is None or not _mixes(module):
         return None
-    query, key, value, output, rope, *norms = (module[name] for name in names)
-    if any(type(norm) is not RMSNorm for norm in norms):
+    query, key, value, output, rope, *own = (module[name] for name in names)
+    norms = [norm for norm in map(rms_norm, own) if norm]
+    if len(norms) < len(own):
         return None
     widths = [linear.weight.shape[0] for linear in (query, key, value)]
     size = norms[0].weight.size if norms else getattr(module, "head_dim", None)

@@ -5,7 +5,7 @@ import copy
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from mlx_lm.models import llama, qwen3_5
+from mlx_lm.models import gemma3_text, llama, qwen3_5
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.rope_utils import YarnRoPE
 
@@ -82,7 +82,7 @@ def randomised(source, architecture, **config):
     mx.random.seed(0)
     model = source.Model(source.ModelArgs.from_dict(tiny_config(architecture, 50) | config))
     for module in model.modules():
-        if isinstance(module, nn.RMSNorm):
+        if isinstance(module, nn.RMSNorm | gemma3_text.RMSNorm):
             module.weight = mx.random.uniform(0.5, 1.5, module.weight.shape)
     model.eval()
     return model
@@ -104,6 +104,10 @@ def assert_fusing_keeps_the_logits(model, ops, add_norms, prologues):
 
 def test_a_lone_stream_fuses_every_residual_but_the_last(ops):
     assert_fusing_keeps_the_logits(randomised(qwen3_5, "qwen3_5"), ops, 2 * 4 - 1, 2)
+
+
+def test_gemmas_norms_and_windows(ops):
+    assert_fusing_keeps_the_logits(randomised(gemma3_text, "gemma3_text"), ops, 0, 4)
 
 
 def test_layers_with_different_rotations_do_not_share_angles(ops):

@@ -85,3 +85,29 @@ def test_a_module_with_another_child_is_left_alone():
     assert recognition.gated_mlp(mlp)
     mlp.dropout = nn.Dropout()
     assert recognition.gated_mlp(mlp) is None
+
+
+@pytest.mark.parametrize(
+    ("formula", "shift"),
+    [
+        (lambda x, weight, eps: mx.fast.rms_norm(x, weight, eps), 0),
+        (lambda x, weight, eps: mx.fast.rms_norm(x, 1 + weight, eps), 1),
+        (lambda x, weight, eps: mx.fast.rms_norm(x, weight, eps / 10), None),
+        (lambda x, weight, eps: mx.fast.layer_norm(x, weight, None, eps), None),
+    ],
+)
+def test_norms(formula, shift):
+    class OwnNorm(nn.RMSNorm):
+        def __call__(self, x):
+            return formula(x, self.weight, self.eps)
+
+    module = OwnNorm(16, 1e-6)
+    module.weight = mx.arange(16).astype(mx.bfloat16) / 8
+    found = recognition.rms_norm(module)
+    assert found is None if shift is None else mx.array_equal(found.weight, module.weight + shift)
+
+
+def test_a_module_that_talks_to_other_ranks_is_not_probed():
+    mlp = llama.MLP(ARGS)
+    mlp.sharding_group = mx.distributed.init()
+    assert recognition.gated_mlp(mlp) is None
