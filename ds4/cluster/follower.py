@@ -93,7 +93,7 @@ class Follower:
         return Mark(position, ()) if number is None else self.marks[number]
 
     def _calibrate(self) -> None:
-        # Rank 0 has just led the rehearsal.
+        # Rank 0 has just led the warm-up.
         self._runner.ops.calibrate(lambda: None)
         memory.wire()
 

@@ -1,4 +1,4 @@
-"""The op interface. These bodies are the plain twins that every custom kernel must match.
+"""The op interface. These bodies are the reference ops that every custom kernel must match.
 
 A backend subclasses Ops, overrides what it speeds up, and hands any call that it does not
 cover back to `super()`.

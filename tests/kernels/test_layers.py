@@ -86,7 +86,7 @@ def test_inputs_of_any_layout_and_type(backend):
 
 
 @each_cpu
-def test_weights_without_a_kernel_run_on_the_twin(backend):
+def test_weights_without_a_kernel_run_on_the_reference(backend):
     make = Maker(mx.float16)
     for matrix, width in [(make.matrix(8, 64, bits=3), 64), (make.matrix(8, 7), 7)]:
         x = make.noise(2, width)

@@ -55,7 +55,7 @@ def test_ties(backend):
 
 @each_cpu
 @each_dtype
-def test_the_kernel_draws_the_twins_tokens(backend, dtype):
+def test_the_kernel_draws_the_reference_tokens(backend, dtype):
     settings = [
         (0, 0, 1, 0),
         (1e-6, 0, 1, 0),

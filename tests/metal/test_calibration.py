@@ -77,7 +77,7 @@ def test_a_kept_kernel_is_compiled_and_compared_at_each_start_but_timed_once():
         ({"ratio": 1.01}, "slower", "no faster"),
     ],
 )
-def test_a_bad_kernel_gives_way_to_the_twin_for_good(caplog, options, outcome, logged):
+def test_a_bad_kernel_gives_way_to_the_reference_for_good(caplog, options, outcome, logged):
     caplog.set_level("INFO", "ds4")
     start = Start(**options)
     assert start.outcomes == [outcome] * 2
@@ -199,7 +199,7 @@ def test_a_damaged_file_means_checking_again(damage):
     assert Start().outcomes == ["kept"] * 2
 
 
-def test_with_nowhere_to_store_verdicts_the_twins_run(cache_folder, caplog):
+def test_with_nowhere_to_store_verdicts_stock_ops_run(cache_folder, caplog):
     cache_folder.write_text("a file, not a folder")
     start = Start()
     assert not start.checking_launches

@@ -46,7 +46,7 @@ def test_lossless_copies_keep_every_bit(ops, sizes, dtype):
 
 
 @pytest.mark.parametrize(("sizes", "dtype"), list(zip(SIZES, FLOATS, strict=True)), ids=str)
-def test_8_bit_copies_match_the_twin(ops, sizes, dtype):
+def test_8_bit_copies_match_the_reference(ops, sizes, dtype):
     keys, values = buffers(sizes, dtype)
     keys[0, 0, 12] = 0
     keys[0, 1, 12, 5] = 60000
@@ -70,7 +70,7 @@ def test_8_bits_lose_at_most_half_a_step(ops, sizes):
 
 
 @pytest.mark.parametrize(("sizes", "count"), [((64, 0), 5), ((64, 6), 5), ((64, 64), 0)], ids=str)
-def test_empty_or_odd_rows_take_the_twin(ops, sizes, count):
+def test_empty_or_odd_rows_take_the_reference(ops, sizes, count):
     keys, values = buffers(sizes, mx.float16)
     packed = ops.pack(keys, values, 2, count)
     assert [array.shape for array in packed] == [(1, 3, count, size) for size in sizes]

@@ -43,7 +43,7 @@ def check(ops, logits, draws):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("shift", [0, -20], ids=["mixed", "negative"])
-def test_every_filter_draws_the_twins_token(ops, dtype, shift):
+def test_every_filter_draws_the_reference_token(ops, dtype, shift):
     draws = keyed(FILTERS * 2)
     check(ops, (normal(0, (len(draws), 1001)) * 3 + shift).astype(dtype), draws)
 
@@ -89,7 +89,7 @@ def test_broken_logits_end_with_a_token_in_the_vocabulary(ops, value):
 
 
 @pytest.mark.parametrize(("vocabulary", "temperature"), [(1001, 0.0), (100, 1.0)])
-def test_a_greedy_batch_or_a_tiny_vocabulary_takes_the_twin(ops, vocabulary, temperature):
+def test_a_greedy_batch_or_a_tiny_vocabulary_takes_the_reference(ops, vocabulary, temperature):
     logits, draws = normal(3, (2, vocabulary)), keyed([Draw(0, temperature)] * 2)
     assert ops.sample(logits, draws).tolist() == Ops().sample(logits, draws).tolist()
     assert not ops.launches

@@ -28,10 +28,11 @@ _FLAGS = (
     "-fPIC",
     "-fvisibility=hidden",
     "-fno-strict-aliasing",
-    # Fusing a multiply and an add in one copy of a loop only would make batches differ.
+    # The compiler might fuse a multiply and an add in only some copies of a loop. A row's result
+    # would then depend on its batch.
     "-ffp-contract=off",
     "-DNDEBUG",
-    # Shares MLX's Python types.
+    # MLX's nanobind domain lets the bindings take and return its arrays.
     "-DNB_DOMAIN=mlx",
 )
 
@@ -80,7 +81,7 @@ def _build_once(library: Path, isa: InstructionSet) -> None:
         if library.exists():
             return
         log.info("Compiling the CPU kernels for %s. This happens once.", isa.label)
-        # One name, under the lock, so that a killed build's files go with the next.
+        # Every build works in the same folder, so it removes what a killed build left behind.
         work = library.parent / "cpu.building"
         shutil.rmtree(work, ignore_errors=True)
         work.mkdir()
@@ -101,10 +102,10 @@ def _build(compiler: list[str], includes: list[Path], isa: InstructionSet, work:
     }
 
     def compile_unit(name: str) -> str:
-        sources, tuning = units[name]
+        sources, own_flags = units[name]
         parts = [word for source in sources for word in ("-include", str(source))]
         target = str(work / f"{name}.o")
-        _run([*compiler, *flags, *tuning, *parts, "-xc++", "-c", os.devnull, "-o", target])
+        _run([*compiler, *flags, *own_flags, *parts, "-xc++", "-c", os.devnull, "-o", target])
         return target
 
     with ThreadPoolExecutor(usable_cores()) as compilers:

@@ -1,4 +1,4 @@
-"""A quick comparison with the plain twins, since the user's compiler made these kernels."""
+"""A quick comparison with the reference ops, since the user's compiler made these kernels."""
 
 import mlx.core as mx
 
@@ -10,7 +10,7 @@ from ds4.kernels.segment import Segment
 
 _WIDTH, _HEAD, _ROWS = 64, 16, 11
 _TOLERANCE = 0.05
-"""Of the largest value. Far above float16's rounding, and far below what a fault gives."""
+"""A share of the largest value, far above float16's rounding and far below a fault's error."""
 
 
 def check_kernels(ops: Ops) -> None:
@@ -20,8 +20,8 @@ def check_kernels(ops: Ops) -> None:
         actual = _exercise(ops)
     except (TypeError, RuntimeError) as error:
         raise BuildError("they were compiled for another C++ library than MLX's") from error
-    for name, twin in expected.items():
-        if not mx.abs(actual[name] - twin).max() <= _TOLERANCE * mx.abs(twin).max():
+    for name, wanted in expected.items():
+        if not mx.abs(actual[name] - wanted).max() <= _TOLERANCE * mx.abs(wanted).max():
             raise BuildError(f"their {name} does not match MLX's")
 
 

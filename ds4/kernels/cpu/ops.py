@@ -116,16 +116,16 @@ class CpuOps(Ops):
         return self._layer(self._kernels.block_end, super().block_end, block)
 
     def _layer(
-        self, kernel: Any, twin: Callable[[_Weights], _Callable], weights: _Weights
+        self, kernel: Any, reference: Callable[[_Weights], _Callable], weights: _Weights
     ) -> _Callable:
-        """A fused layer's twin is made of this object's smaller ops, so little is lost with it."""
+        """Falls back on the reference op, which still uses this object's smaller kernels."""
         try:
             layer: _Callable = kernel(self._threads, weights)
         except ValueError as refusal:
             if str(refusal) not in self._refusals:
                 self._refusals.add(str(refusal))
                 log.info("%s, so some layers run on slower ops", refusal)
-            return twin(weights)
+            return reference(weights)
         return layer
 
 

@@ -27,7 +27,7 @@ class AttendCase(Case):
 
     @staticmethod
     def of(queries: mx.array, first: Segment, sinks: mx.array | None) -> "AttendCase | None":
-        """The segments of a call belong to one layer, so the first speaks for all."""
+        """Returns None if the kernel does not cover the call. All its segments are like `first`."""
         _, heads, _, size = queries.shape
         keys, values = first.keys, first.values
         if not (

@@ -34,7 +34,7 @@ class Case(ABC):
 
     @property
     def tolerance(self) -> float:
-        """Of an output row's largest magnitude. Rounding to bfloat16 costs up to 0.004."""
+        """A share of an output row's largest magnitude. Rounding to bfloat16 costs up to 0.004."""
         return 0.01
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""Sends each call to its Metal kernel if its case was kept, and otherwise to the twin."""
+"""Sends each call to its Metal kernel if its case was kept, and otherwise to the reference op."""
 
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -39,7 +39,7 @@ class MetalOps(Ops):
         self._kept = set(kept)
         self._clock = clock
         self._declined: dict[Case, None] = {}
-        """The cases that a kernel covers but the twin ran, in order of first use."""
+        """The cases that a kernel covers but the reference op ran, in order of first use."""
         self._turns: WeakValueDictionary[int, Turns] = WeakValueDictionary()
         """By the id of a rotation, for as long as a prologue uses it."""
 

@@ -28,7 +28,7 @@ _FILTERS = (
 class SampleCase(Case):
     vocabulary: int
     sorts: bool
-    """Whether the twin would sort, for top-k or top-p. It is far cheaper when it does not."""
+    """Whether the reference op would sort, for top-k or top-p. It is far cheaper if not."""
 
     @staticmethod
     def of(logits: mx.array, draws: Sequence[Draw]) -> "SampleCase | None":

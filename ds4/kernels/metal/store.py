@@ -40,7 +40,7 @@ class VerdictStore:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Another process would take a check under way for a crash, and spoil its timing."""
+        """Keeps out other processes, which would read a running check as a crash, and slow it."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with (self.path.parent / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)

@@ -82,7 +82,9 @@ class Routed:
 
     batch: Batch
     buffers: list[tuple[mx.array, mx.array, int]]
+    """Each span's whole key and value buffers, and how many of their rows are live."""
     ring: int | None
+    """The size of the caches' rings, if they are sliding windows."""
 
     def attend(
         self, queries: mx.array, scale: float, masks: Masks, sinks: mx.array | None
@@ -113,7 +115,7 @@ class Routed:
 
 @dataclass(frozen=True, slots=True)
 class RoutedQuantized:
-    """The same for quantized caches, each of which attends over its own codes."""
+    """Stands in for the keys of quantized caches, each of which attends over its own codes."""
 
     batch: Batch
     caches: Sequence[QuantizedCache]
