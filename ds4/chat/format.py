@@ -12,7 +12,7 @@ from ds4.chat.encoding.encoder import Encoder
 from ds4.chat.encoding.limits import check_total_length
 from ds4.chat.grammar.rules import RuleMaker
 from ds4.chat.infill import find_infill_format
-from ds4.chat.output.markers import control_spellings, turn_ends
+from ds4.chat.output.markers import control_spellings, find_controls, turn_ends
 from ds4.chat.output.parser import ReplyParser
 from ds4.chat.output.stops import find_stop_ids
 from ds4.chat.prompt.builder import PromptBuilder
@@ -52,6 +52,7 @@ class ChatFormat:
         self._escaper = escaper = Escaper(tokenizer, spellings)
         ends = turn_ends(template, escaper, thinker.style, capabilities)
         self.stop_ids = find_stop_ids(tokenizer, vocabulary, ends)
+        self._controls = find_controls(template, escaper, thinker.style, capabilities)
         self.thinks = thinker.thinks
         # The ChatML fallback closes a turn with plain text if the vocabulary has no token for it.
         self._end_text = CHATML_END if template.is_fallback and not ends else ""
@@ -141,8 +142,11 @@ class ChatFormat:
         tokens = self._encoder.encode(text, "content", None, literals=not parse_special).tokens
         return self._tokenizer.as_document(text, tokens) if add_special else tokens.tolist()
 
-    def parser(self, prompt: Prompt, stop: Sequence[str]) -> ReplyParser:
-        return ReplyParser(self._tokenizer, prompt.plan, stop, self._memory)
+    def parser(
+        self, prompt: Prompt, stop: Sequence[str], *, ignore_eos: bool = False
+    ) -> ReplyParser:
+        controls = None if ignore_eos else self._controls
+        return ReplyParser(self._tokenizer, prompt.plan, stop, self._memory, controls)
 
     def raw_parser(self, stop: Sequence[str]) -> ReplyParser:
         return ReplyParser(self._tokenizer, ReplyPlan(), stop, self._memory)
@@ -161,6 +165,7 @@ class ChatFormat:
             style=self.thinker.style,
             open_thought=opening.open_thought,
             continues=opening.written is not None,
+            written=opening.written_text,
             budget=chat.thinking.budget,
             calls=tools.format if rendering.may_call else None,
             tools=chat.tools if rendering.may_call else (),

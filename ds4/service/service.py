@@ -86,7 +86,9 @@ class Service:
             if chat is None:
                 parser = self._chats.raw_parser(generation.stop)
             else:
-                parser = self._chats.parser(prompt, generation.stop)
+                parser = self._chats.parser(
+                    prompt, generation.stop, ignore_eos=generation.ignore_eos
+                )
             turn.choices.append(
                 Choice(
                     index,

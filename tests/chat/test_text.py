@@ -86,7 +86,7 @@ def test_the_work_for_a_token_does_not_grow_with_the_reply(start, repeated):
         def tally(frame, event, _):
             nonlocal total
             if event == "call" and frame.f_code.co_filename == scanner.__file__:
-                total += 1 + len(getattr(frame.f_locals.get("self"), "unread", ""))
+                total += 1 + len(getattr(frame.f_locals.get("self"), "_buffer", ""))
 
         parser = model.format.parser(model.format.prompt(ask(tools=TOOLS)), ["STOP"])
         tokens = model.encode(start + repeated * count)

@@ -55,6 +55,13 @@ class Constraint:
         """`read` is the start of the call so far, as the grammar spells it."""
         self._begin(self._rules.calls, read)
 
+    def accepts_calls(self, text: str) -> bool:
+        """Whether calls that were written with no grammar fit it all the same."""
+        if self._rules.calls is None:
+            return True
+        tokens = self._vocabulary.encode(text)
+        return self._rules.calls.deep_copy().validate_tokens(tokens) == len(tokens)
+
     def consume(self, token: int) -> None:
         if self._input is not None:
             if (call := self._input.consume(token)) is not None:

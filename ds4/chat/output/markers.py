@@ -2,6 +2,7 @@
 
 import re
 
+from ds4.chat.output.reader import Controls
 from ds4.chat.output.thinking import Style
 from ds4.chat.prompt import probes
 from ds4.chat.prompt.capabilities import TemplateCapabilities
@@ -10,6 +11,7 @@ from ds4.chat.prompt.template import Template
 from ds4.chat.tokenizer import Tokenizer
 
 _BARRED = re.compile("<[|｜].*[|｜]>")
+_OPENS_RESULT = re.compile(r"tool.(?:response|result|output)|observation", re.IGNORECASE)
 _TESTED_BY_TEMPLATES = ("<tool_response>", "</tool_response>")
 
 
@@ -64,6 +66,42 @@ def turn_ends(
         openers = []
     inside = "".join(reply_markers(style, capabilities))
     return [end for end in ends if end not in inside and end not in openers]
+
+
+def find_controls(
+    template: Template, escaper: Escaper, style: Style | None, capabilities: TemplateCapabilities
+) -> Controls:
+    """Sorts the control tokens that are no part of a reply's own markup.
+
+    Tokens that could be ordinary text are left out: short ones such as `<s>`, and tags such as
+    `<filename>` that the template does not use.
+    """
+    used = template.source + capabilities.sample
+    inside = "".join(reply_markers(style, capabilities))
+    foreign = {
+        text
+        for text in escaper.spellings
+        if len(text) > 4 and text not in inside
+        if _BARRED.fullmatch(text) or (_is_markup(text) and text in used)
+    }
+    chat = template.probe([probes.user(), probes.assistant(), probes.user(probes.FOLLOW_UP)])
+    before_answer, _, rest = chat.partition(probes.QUESTION)[2].partition(probes.ANSWER)
+    prompt_end = template.probe([probes.user()]).partition(probes.QUESTION)[2]
+    between_turns = prompt_end + rest.partition(probes.FOLLOW_UP)[0]
+    new_turn = {
+        text
+        for text in foreign
+        if text in between_turns or _OPENS_RESULT.search(text)
+        # The model itself writes what stands before its answer and is not in its prompt.
+        if text in prompt_end or text not in before_answer
+    }
+    header = prompt_end.partition(style.open)[0].strip() if style else prompt_end.strip()
+    closing = escaper.any_control.match(header)
+    return Controls(
+        new_turn=frozenset(new_turn),
+        others=frozenset(foreign - new_turn),
+        header=header[closing.end() :].strip() if closing else "",
+    )
 
 
 def _is_markup(text: str) -> bool:

@@ -14,6 +14,8 @@ class Style:
     """The closing marker as the model writes it, with what surrounds it."""
     answer_header: str = ""
     """What stands between `closing` and an answer, but not a tool call."""
+    answer_footer: str = ""
+    """Follows an answer, and is no part of it."""
 
     def end(self, *, may_call: bool) -> str:
         """The text that ends a thought."""

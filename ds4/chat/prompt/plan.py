@@ -22,6 +22,8 @@ class ReplyPlan:
     """The prompt from its opening marker on, if it ends inside a thought."""
     continues: bool = False
     """The prompt ends with the client's own start of the reply."""
+    written: str = ""
+    """The client's text of the thought or the answer that the reply continues."""
     budget: int | None = None
     calls: CallFormat | None = None
     """None if no tool may be called."""

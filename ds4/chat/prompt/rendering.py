@@ -31,6 +31,13 @@ class Opening:
     written: Message | None = None
     """The client's own start of the reply."""
 
+    @property
+    def written_text(self) -> str:
+        """The client's text of the thought or the answer in which the prompt ends."""
+        if self.written is None:
+            return ""
+        return (self.written.reasoning or "") if self.start == "thinking" else self.written.content
+
 
 @dataclass(frozen=True)
 class Renderer:

@@ -1,29 +1,17 @@
-"""What every tool-call format provides."""
+"""What every tool-call format provides, and how the markup around calls is read."""
 
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from ds4.chat.grammar.lark import Grammar, Schema, quote
-from ds4.chat.output.reply import Reply
-from ds4.chat.output.scanner import Reading, Scanner
+from ds4.chat.output.scanner import Reading, Sink
+from ds4.chat.tools.markup import accept_similar_spaced, is_tag, pieces
+from ds4.chat.tools.notation import Notation
+from ds4.chat.tools.site import CallSite
 
-_NAME = re.compile(r"[\w.:/-]+")
-
-
-@dataclass(frozen=True)
-class CallSite:
-    """Where a call is being read."""
-
-    scanner: Scanner
-    reply: Reply
-    begin: Callable[[str], None]
-    """Says that a call has begun with this text, so that its grammar applies from here."""
-
-    def is_name(self, text: str) -> bool:
-        """An unknown tool is still called: the client's error lets the model correct itself."""
-        return text in self.reply.tools or _NAME.fullmatch(text) is not None
+_BRACKETS = ("}", "]", ")")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +29,28 @@ class CallFormat(ABC):
 
     @property
     def openers(self) -> tuple[str, ...]:
-        return ((self.section_open or self.open).strip(),)
+        """The markers that start a call. All but the first are for a model that leaves it out."""
+        outer = (self.section_open or self.open).strip()
+        inner = [self.open.strip()] if self.section_open and is_tag(self.open.strip()) else []
+        return (outer.removesuffix("[").rstrip() or outer, *inner)
+
+    @cached_property
+    def opening(self) -> tuple[str, ...]:
+        """The pieces of markup before a call's name, in order."""
+        return pieces(self.section_open, self.open)
+
+    @cached_property
+    def closing(self) -> tuple[str, ...]:
+        """The pieces of markup after a call's arguments, in order."""
+        return pieces(self.close, self.section_close)
+
+    @cached_property
+    def notation(self) -> Notation:
+        markers = (*self.closing, *filter(is_tag, self.opening))
+        return Notation(
+            ends=tuple(marker for marker in markers if marker not in _BRACKETS),
+            outer_brackets=sum(marker in _BRACKETS for marker in self.closing),
+        )
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -65,17 +74,27 @@ class CallFormat(ABC):
         """Where the calls that reach `end` begin in a prompt, or -1."""
         return text.rfind(self.openers[0], start, end)
 
-    def read(self, opener: str, site: CallSite) -> Reading[None]:
-        """Reads what follows an opener. If it starts no call, the caller rewinds."""
-        site.begin(opener)
+    def announce(self, opener: str, site: CallSite, begin: Sink) -> Reading[None]:
+        """Once it is sure that calls begin, passes `begin` their start as the grammar spells it.
+
+        The opener has just been read, and the position is left unchanged.
+        """
+        begin("".join(self._before_name.partition(opener)[:2]))
+        yield from ()
+
+    def read(self, site: CallSite) -> Reading[None]:
+        """Reads a run of calls, from the start of its opener. The caller rewinds if none is there.
+
+        Any piece of the markup around a call may be missing, doubled or misspelt.
+        """
         scanner = site.scanner
-        if not self.section_open:
-            yield from self._read_closed_call(site)
-            return
-        while (yield from scanner.accept_spaced(self.open.strip())):
-            if not (yield from self._read_closed_call(site)):
-                return
-        yield from self._skip(scanner, self.section_close, self.open)
+        while (yield from accept_similar_spaced(scanner, self.opening)):
+            pass
+        end, more = scanner.offset, True
+        while more and (yield from self.read_call(site)):
+            end, more = yield from self._read_between_calls(site)
+        if not scanner.ran_out:
+            scanner.seek(end)
 
     def calls_rule(self, grammar: Grammar, calls: Sequence[str], *, single: bool) -> str:
         call = grammar.rule(f"{quote(self.open)} ({' | '.join(calls)}) {quote(self.close)}")
@@ -94,16 +113,25 @@ class CallFormat(ABC):
     def call_rule(self, grammar: Grammar, name: str, parameters: Schema) -> str:
         """The grammar of the text between `open` and `close`."""
 
-    def _read_closed_call(self, site: CallSite) -> Reading[bool]:
-        if not (yield from self.read_call(site)):
-            return False
-        for marker in self.close.split():
-            yield from self._skip(site.scanner, marker)
-        return True
+    @property
+    def _before_name(self) -> str:
+        return self.section_open + self.open
 
-    @staticmethod
-    def _skip(scanner: Scanner, marker: str, *others: str) -> Reading[None]:
-        """Reads a closing marker if it is there, or what a limit left of it or of the others."""
-        markers = [each.strip() for each in (marker, *others)]
-        if not (yield from scanner.accept_spaced(markers[0])) and scanner.ends_within(*markers):
-            scanner.take(len(scanner.unread))
+    def _read_between_calls(self, site: CallSite) -> Reading[tuple[int, bool]]:
+        """Returns where the last call's markup ends, and whether another call may follow."""
+        scanner = site.scanner
+        end, closed, opened = scanner.offset, False, False
+        separators = (",", ";", *pieces(self.separator))
+        while not (yield from scanner.accept_end(*self.closing, *self.opening)):
+            # Past the last closing piece, a bracket or a fence is the answer's own.
+            closing = filter(is_tag, self.closing) if closed else (*self.closing, *_BRACKETS)
+            opening = (*self.opening, *(() if closed else separators))
+            piece = yield from accept_similar_spaced(scanner, (*closing, *opening))
+            if piece is None:
+                site.offered_only |= not opened
+                return end, opened or not closed
+            if piece in opening:
+                opened = True
+            else:
+                end, opened, closed = scanner.offset, False, closed or piece in self.closing[-1:]
+        return scanner.offset, False

@@ -1,117 +1,52 @@
 """Gemma 4's format: like JSON, but with bare keys, and unescaped strings between two tokens."""
 
-import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ds4.chat.grammar.lark import Grammar, Schema, SchemaError, quote
-from ds4.chat.output.scanner import Markers, Reading, Scanner, Sink
+from ds4.chat.output.scanner import Reading
 from ds4.chat.tools import schemas
-from ds4.chat.tools.base import CallFormat, CallSite
-from ds4.chat.tools.json_text import escape
-from ds4.chat.tools.values import to_json
-
-_QUOTE = '<|"|>'
-_CLOSERS = {"{": "}", "[": "]"}
-_AFTER_VALUE = (",", "}", "]")
+from ds4.chat.tools.base import CallFormat
+from ds4.chat.tools.notation import Notation
+from ds4.chat.tools.site import CallSite
 
 
 @dataclass(frozen=True, kw_only=True)
 class GemmaCalls(CallFormat):
+    quote: str = '<|"|>'
+
+    @cached_property
+    def notation(self) -> Notation:
+        return replace(super().notation, raw_quote=self.quote)
+
     def write_call(self, name: str, key: str, value: str, id: str) -> str:
-        return f"call:{name}{_write({key: value})}"
+        return f"call:{name}{self.notation.write({key: value})}"
 
     def call_rule(self, grammar: Grammar, name: str, parameters: Schema) -> str:
-        arguments = _Values(grammar, parameters).rule({"type": "object", **parameters})
+        values = _Values(grammar, parameters, self.notation)
+        arguments = values.rule({"type": "object", **parameters})
         return grammar.rule(f"{quote(f'call:{name}')} {arguments}")
 
     def read_call(self, site: CallSite) -> Reading[bool]:
-        head, ended = yield from site.scanner.head(Markers("{"))
-        before, _, name = head.strip().partition("call:")
-        if before or not ended or not site.is_name(name):
+        word = yield from site.word()
+        if word == "call:":
+            word += yield from site.word()
+        name = site.tool_name(word.removeprefix("call:"))
+        if name not in site.builder.tools:
+            # An offered tool is called even if the word before it is missing or misspelt.
+            slip = word.rpartition(":")[2] if ":" in word else word.removeprefix("call")
+            name = slip if slip in site.builder.tools else name if word[:5] == "call:" else None
+        opened = yield from site.scanner.accept_spaced("{", "(")
+        if name is None or opened is None:
             return False
-        site.reply.start_call(name)
-        if (yield from self._read_object(site.scanner, site.reply.add_arguments)):
-            site.reply.end_call()
-        return True
-
-    def _read_object(self, scanner: Scanner, sink: Sink) -> Reading[bool]:
-        """Writes JSON for the object whose brace was just read. False if a limit cut it."""
-        closers, comma = ["}"], ""
-        sink("{")
-        while closers:
-            yield from scanner.spaces()
-            mark = yield from scanner.accept(*_AFTER_VALUE, self.close)
-            if mark == self.close or (scanner.exhausted and not mark):
-                if not mark and scanner.cut:
-                    return False
-                sink("".join(reversed(closers)))
-                break
-            if mark:
-                if mark != ",":
-                    sink(closers.pop())
-                    comma = ", "
-                continue
-            if closers[-1] == "}":
-                key, ended = yield from _read_key(scanner)
-                if not ended:
-                    continue
-                comma += f'"{escape(key)}": '
-            sink(comma)
-            comma = ", "
-            opened = yield from scanner.accept_spaced(_QUOTE, *_CLOSERS)
-            if opened == _QUOTE:
-                yield from self._read_string(scanner, sink)
-            elif opened:
-                sink(opened)
-                closers.append(_CLOSERS[opened])
-                comma = ""
-            else:
-                yield from self._read_word(scanner, sink)
-        return True
-
-    def _read_string(self, scanner: Scanner, sink: Sink) -> Reading[None]:
-        sink('"')
-        while (yield from scanner.until(Markers(_QUOTE), lambda text: sink(escape(text)))):
-            # The quote is part of the string unless the call goes on after it.
-            start = scanner.offset
-            if (yield from scanner.accept_spaced(*_AFTER_VALUE, self.close)) or scanner.exhausted:
-                scanner.rewind(start)
-                break
-            sink(escape(_QUOTE))
-        if not (scanner.cut and scanner.exhausted):
-            sink('"')
-
-    def _read_word(self, scanner: Scanner, sink: Sink) -> Reading[None]:
-        parts: list[str] = []
-        end = yield from scanner.until(Markers(*_AFTER_VALUE, self.close), parts.append)
-        scanner.rewind(scanner.offset - len(end or ""))
-        if end or not scanner.cut:
-            word = "".join(parts).strip()
-            sink(to_json(word.removeprefix('"').removesuffix('"'), set()))
-
-
-def _read_key(scanner: Scanner) -> Reading[tuple[str, str | None]]:
-    quoted = yield from scanner.accept(_QUOTE, '"')
-    key, ended = yield from scanner.head(Markers(f"{quoted or ''}:"))
-    return key.strip(), ended
-
-
-def _write(value: object) -> str:
-    if isinstance(value, str):
-        return _QUOTE + value + _QUOTE
-    if isinstance(value, Mapping):
-        return "{" + ",".join(f"{key}:{_write(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{','.join(map(_write, value))}]"
-    return json.dumps(value)
+        return (yield from site.read_arguments(name, self.notation, opened=opened))
 
 
 class _Values:
     """Grammar rules for the values of one tool's schema."""
 
-    def __init__(self, grammar: Grammar, root: Schema) -> None:
-        self._grammar, self._root = grammar, root
+    def __init__(self, grammar: Grammar, root: Schema, notation: Notation) -> None:
+        self._grammar, self._root, self._notation = grammar, root, notation
         self._rules: dict[str, str] = {}
 
     def rule(self, schema: object) -> str:
@@ -126,13 +61,14 @@ class _Values:
 
     def _branch(self, branch: Schema) -> str:
         if (values := schemas.listed_values(branch)) is not None:
-            return " | ".join(quote(_write(value)) for value in values)
+            return " | ".join(quote(self._notation.write(value)) for value in values)
         match branch.get("type"):
             case None:
                 kinds = ["string", "number", "boolean", "null", "array", "object"]
                 return self.rule({**branch, "type": kinds})
             case "string":
-                return f"{quote(_QUOTE)} {schemas.raw_string_rule(self._grammar, branch, _QUOTE)}"
+                mark = self._notation.raw_quote
+                return f"{quote(mark)} {schemas.raw_string_rule(self._grammar, branch, mark)}"
             case "array":
                 return self._array(branch)
             case "object":
@@ -155,7 +91,8 @@ class _Values:
         if not members and others is not False:
             member = f'/[a-zA-Z_][a-zA-Z0-9_.-]{{0,63}}/ ":" {self.rule(others)}'
             return f'"{{" ({member} ("," {member})*)? "}}"'
-        # Built from the last member back. The template sorts keys, so the model does too.
+        # The rules are built from the last member back. The template sorts keys, so the
+        # model does too.
         opening = following = '""'
         for key, schema, required in sorted(members, key=lambda each: each[0].lower())[::-1]:
             member = f"{quote(key + ':')} {self.rule(schema)}"

@@ -4,12 +4,19 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+
+import regex
 
 from ds4.chat.grammar.lark import Grammar, Schema, quote
-from ds4.chat.output.scanner import Markers, Reading
-from ds4.chat.tools.base import CallFormat, CallSite
-from ds4.chat.tools.json_text import read_arguments
+from ds4.chat.output.scanner import Reading
+from ds4.chat.tools.base import CallFormat
+from ds4.chat.tools.markup import accept_similar_spaced, is_tag, pieces
+from ds4.chat.tools.notation import Notation
 from ds4.chat.tools.schemas import as_object
+from ds4.chat.tools.site import CallSite
+
+_NUMBER = regex.compile(r":\d{0,9}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,14 +32,26 @@ class HeadedCalls(CallFormat):
         return grammar.rule(f"{self._head_rule(name)} {quote(self.head_end)} {arguments}")
 
     def read_call(self, site: CallSite) -> Reading[bool]:
-        head, ended = yield from site.scanner.head(Markers(self.head_end.strip()))
-        name, id_suffix = self._read_head(head.strip().removeprefix(self.before_name))
-        if not ended or not site.is_name(name):
+        scanner, before = site.scanner, pieces(self.before_name)
+        yield from scanner.spaces()
+        # Without a tag in it, the text before the name is a namespace, and is read with the name.
+        while any(map(is_tag, before)) and (yield from self._accept_before(site, before)):
+            pass
+        name, id_suffix = yield from self._read_head(site)
+        ended = not self.head_end.strip()
+        while (yield from accept_similar_spaced(scanner, pieces(self.head_end))):
+            ended = True
+        # An offered tool needs no end to its head, if its arguments follow.
+        opens = yield from scanner.look(scanner.accept_spaced("{"))
+        if name is None or not (ended or (opens and name in site.builder.tools)):
             return False
-        site.reply.start_call(name, id_suffix)
-        if (yield from read_arguments(site.scanner, site.reply.add_arguments)):
-            site.reply.end_call()
-        return True
+        return (yield from site.read_arguments(name, self.notation, id_suffix=id_suffix))
+
+    @staticmethod
+    def _accept_before(site: CallSite, before: Sequence[str]) -> Reading[bool]:
+        if (yield from site.scanner.look(site.word())) in site.builder.tools.keys() - {*before}:
+            return False
+        return (yield from accept_similar_spaced(site.scanner, before)) is not None
 
     def _write_head(self, name: str, id: str) -> str:
         return self.before_name + name
@@ -40,9 +59,10 @@ class HeadedCalls(CallFormat):
     def _head_rule(self, name: str) -> str:
         return quote(self.before_name + name)
 
-    def _read_head(self, head: str) -> tuple[str, str]:
-        """The name, and what the call's id must end with."""
-        return head, ""
+    def _read_head(self, site: CallSite) -> Reading[tuple[str | None, str]]:
+        """The tool's name, and what the call's id must end with."""
+        word = yield from site.word()
+        return site.tool_name(word.removeprefix(self.before_name)), ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,13 +78,16 @@ class KimiCalls(HeadedCalls):
     def _head_rule(self, name: str) -> str:
         return f"{quote(f'{self.before_name}{name}:')} /[0-9]{{1,5}}/"
 
-    def _read_head(self, head: str) -> tuple[str, str]:
-        return re.sub(r":\d+$", "", head), ""
+    def _read_head(self, site: CallSite) -> Reading[tuple[str | None, str]]:
+        word = (yield from site.word()).removeprefix(self.before_name)
+        if word in site.builder.tools:
+            yield from site.scanner.match(_NUMBER)
+        return site.tool_name(re.sub(r":+\d*$", "", word)), ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class MistralCalls(HeadedCalls):
-    """Ids are nine letters or digits. Some models write their own, which then ends ours."""
+    """Ids are nine letters or digits. If the model writes an id, the client's id ends with it."""
 
     id_marker: str = ""
 
@@ -77,8 +100,10 @@ class MistralCalls(HeadedCalls):
     def _head_rule(self, name: str) -> str:
         return quote(name + self.id_marker) + (" /[a-zA-Z0-9]{9}/" if self.id_marker else "")
 
-    def _read_head(self, head: str) -> tuple[str, str]:
-        name, _, id = head.partition("[CALL_ID]")
+    def _read_head(self, site: CallSite) -> Reading[tuple[str | None, str]]:
+        name, id = site.tool_name((yield from site.word())), ""
+        while (yield from accept_similar_spaced(site.scanner, ["[CALL_ID]"])):
+            id = yield from site.word()
         return name, _nine_characters(id) if id else ""
 
 
@@ -89,6 +114,10 @@ class HarmonyCalls(HeadedCalls):
     @property
     def markers(self) -> tuple[str, ...]:
         return (*super().markers, "<|constrain|>")
+
+    @cached_property
+    def notation(self) -> Notation:
+        return Notation(ends=("<|call|>", "<|end|>", "<|start|>"))
 
     def signature(self, name: str, key: str, value: str, id: str) -> str:
         return f"to=functions.{name}<|channel|>"

@@ -6,13 +6,14 @@ from ds4.chat.tools.base import CallFormat
 from ds4.chat.tools.gemma import GemmaCalls
 from ds4.chat.tools.headed import HarmonyCalls, HeadedCalls, KimiCalls, MistralCalls
 from ds4.chat.tools.objects import BareCalls, ObjectCalls
+from ds4.chat.tools.python import PythonCalls
 from ds4.chat.tools.tagged import TaggedCalls
 
 HERMES = ObjectCalls(
     open="<tool_call>\n", close="\n</tool_call>", separator="\n", arguments_key="arguments"
 )
 _LLAMA = BareCalls(open="", inline=False, arguments_key="parameters")
-_QWEN_XML = TaggedCalls(
+QWEN_XML = TaggedCalls(
     open="<tool_call>\n",
     close="</function>\n</tool_call>",
     separator="\n",
@@ -77,13 +78,19 @@ _MISTRAL = [
     for marker in ("", "[CALL_ID]")
 ]
 _GEMMA = GemmaCalls(open="<|tool_call>", close="<tool_call|>")
+LFM2 = PythonCalls(
+    section_open="<|tool_call_start|>[",
+    section_close="]<|tool_call_end|>",
+    open="",
+    separator=", ",
+)
 _HARMONY = HarmonyCalls(
     open=" to=functions.", head_end="<|channel|>commentary json<|message|>", inline=False
 )
 
 FORMATS: tuple[CallFormat, ...] = (
     HERMES,
-    _QWEN_XML,
+    QWEN_XML,
     *_GLM,
     *_DSML,
     _DEEPSEEK_V31,
@@ -91,6 +98,7 @@ FORMATS: tuple[CallFormat, ...] = (
     _KIMI,
     *_MISTRAL,
     _GEMMA,
+    LFM2,
     _HARMONY,
     _LLAMA,
 )

@@ -1,14 +1,28 @@
 """Any other format that mlx-lm can parse. Its calls arrive whole, and cannot be constrained."""
 
 import json
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 from ds4.chat.grammar.lark import Grammar, Schema
 from ds4.chat.output.scanner import Markers, Reading
 from ds4.chat.tokenizer import CallParser
-from ds4.chat.tools.base import CallFormat, CallSite
+from ds4.chat.tools.base import CallFormat
+from ds4.chat.tools.site import CallSite
 from ds4.errors import RequestError
+
+_TAG = re.compile(r"<[^<>\n]*>|\[[A-Z_]+\]")
+_TAG_NAME = re.compile(r"</?([^\s<>=]{4,})")
+_ESCAPE = re.compile(r"\\(?:u[0-9a-fA-F]{4}|.)")
+_WORD = re.compile(r"\w+")
+# Kimi K3 writes its tags' names and attributes between two tokens.
+_SPLIT_TAG = re.compile(r"<\|(?:open|close)\|>[^<>]*<\|sep\|>")
+_SYNTAX = frozenset(
+    ["call", "name", "arguments", "parameters", "type", "function", "none", "cdata"]
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +32,14 @@ class LibraryCalls(CallFormat):
     @classmethod
     def around(cls, parser: CallParser) -> Self:
         return cls(open=parser.start, close=parser.end, parser=parser)
+
+    @cached_property
+    def opening(self) -> tuple[str, ...]:
+        return (self.open,)
+
+    @cached_property
+    def closing(self) -> tuple[str, ...]:
+        return (self.close,) if self.close else ()
 
     def signature(self, name: str, key: str, value: str, id: str) -> str:
         return self.open
@@ -36,24 +58,56 @@ class LibraryCalls(CallFormat):
         )
 
     def read_call(self, site: CallSite) -> Reading[bool]:
-        parts: list[str] = []
-        closed = yield from site.scanner.until(Markers(self.close), parts.append)
-        if not closed and site.scanner.cut:
+        scanner, parts = site.scanner, list[str]()
+        closed = yield from scanner.until(Markers(self.close or self.open), parts.append)
+        if not closed and scanner.cut:
             return False
+        scanner.seek(scanner.offset - len(closed or ""))
+        text = "".join(parts)
         tools = [
             {"type": "function", "function": {"name": tool.name, "parameters": tool.parameters}}
-            for tool in site.reply.tools.values()
+            for tool in site.builder.tools.values()
         ]
         try:
-            parsed = self.parser.parse("".join(parts), tools)
+            parsed = self.parser.parse(text, tools)
             calls = [
-                (str(call["name"]), json.dumps(call.get("arguments", {}), allow_nan=False))
+                (
+                    site.tool_name(call["name"]),
+                    json.dumps({**call.get("arguments", {})}, allow_nan=False),
+                )
                 for call in (parsed if isinstance(parsed, list) else [parsed])
             ]
+            if not all(name for name, _ in calls) or not _is_faithful(parsed, text):
+                return False
         except Exception:  # Each parser fails in its own way on text that is no call.
             return False
         for name, arguments in calls:
-            site.reply.start_call(name)
-            site.reply.add_arguments(arguments)
-            site.reply.end_call()
+            site.builder.add_call(str(name), arguments)
         return bool(calls)
+
+
+def _is_faithful(parsed: object, text: str) -> bool:
+    """Whether a parser's result has all the words of the text, and none of its markup.
+
+    mlx-lm's parsers skip what they cannot match, and run on past a missing tag.
+    """
+    kept = " ".join(_scalars(parsed))
+    tags_kept, tags_written = _TAG_NAME.findall(kept), _TAG_NAME.findall(text)
+    if any(0 < tags_kept.count(name) < tags_written.count(name) for name in {*tags_kept}):
+        return False
+    written = _TAG.sub(" ", _SPLIT_TAG.sub(" ", text))
+    forms = (kept, json.dumps(kept), json.dumps(kept, ensure_ascii=False))
+    known = _SYNTAX.union(*map(_words, forms))
+    return all(word in known or not word.strip("0") for word in _words(written))
+
+
+def _words(text: str) -> set[str]:
+    return set(_WORD.findall(_ESCAPE.sub(" ", text).lower()))
+
+
+def _scalars(value: object) -> Iterator[str]:
+    if isinstance(value, dict | list | tuple):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _scalars(item)
+    else:
+        yield value if isinstance(value, str) else json.dumps(value)

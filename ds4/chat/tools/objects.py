@@ -1,65 +1,103 @@
 """Formats whose call is one JSON object, with the name and the arguments as its members."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import regex
 
 from ds4.chat.grammar.lark import Grammar, Schema, quote
-from ds4.chat.output.scanner import Reading
-from ds4.chat.tools.base import CallFormat, CallSite
-from ds4.chat.tools.json_text import read_arguments, read_string
+from ds4.chat.output.scanner import Reading, Sink
+from ds4.chat.tools.base import CallFormat
+from ds4.chat.tools.notation import Notation
 from ds4.chat.tools.schemas import as_object, rooted
+from ds4.chat.tools.site import CallSite, read_object
+from ds4.chat.tools.values import ValueReader, property_names
+
+_NAME_KEYS = ("name", "tool_name", "tool", "function")
+_ARGUMENTS_KEYS = ("arguments", "parameters", "args", "params")
+_IGNORED_KEYS = ("type", "id", "tool_call_id", "call_id", "index")
+_NUMBER = regex.compile(r"\d{1,32}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ObjectCalls(CallFormat):
-    arguments_key: str
+    name_key: str = "name"
+    """Empty if the name is the object's only key, with the arguments as its value."""
+    arguments_key: str = "arguments"
+
+    @cached_property
+    def notation(self) -> Notation:
+        keys = {self.name_key, self.arguments_key, "name", *_IGNORED_KEYS}
+        around = super().notation
+        return replace(around, outer_brackets=around.outer_brackets + 1, outer_keys=frozenset(keys))
 
     def write_call(self, name: str, key: str, value: str, id: str) -> str:
-        return json.dumps({"name": name, self.arguments_key: {key: value}})
+        return self._head(name) + json.dumps({key: value}) + "}"
 
     def call_rule(self, grammar: Grammar, name: str, parameters: Schema) -> str:
-        head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": '
+        head = self._head(name)
         return grammar.rule(f'{quote(head)} {grammar.json(as_object(parameters))} "}}"')
 
     def read_call(self, site: CallSite) -> Reading[bool]:
-        if not (yield from site.scanner.accept_spaced("{")):
-            return False
-        return (yield from self._read_members(site))
-
-    def _read_members(self, site: CallSite) -> Reading[bool]:
-        scanner, reply = site.scanner, site.reply
-        name, early, streamed = None, list[str](), False
-        while key := (yield from read_string(scanner)):
-            if key == "name" and name is None and not early:
-                site.begin(self.open + '{"name"')
-            if not (yield from scanner.accept_spaced(":")):
+        scanner = site.scanner
+        members = ValueReader(scanner, self.notation, lambda _: None)
+        name, early = None, list[str]()
+        while True:
+            while (yield from scanner.accept_spaced("{", ",")):
+                pass
+            yield from scanner.spaces()
+            start = scanner.offset
+            if (key := (yield from members.key())) is None:
                 break
-            if key in ("arguments", "parameters") and not streamed:
+            yield from members.skip_colons()
+            holds_object = (yield from scanner.peek()) == "{"
+            if not self.name_key:
+                name = site.tool_name(key)
+                return name is not None and (yield from self._read_arguments(site, name))
+            if key in (self.arguments_key, *_ARGUMENTS_KEYS):
                 if name is not None:
-                    reply.start_call(name)
-                    streamed = True
-                sink = reply.add_arguments if streamed else early.append
-                if not (yield from read_arguments(scanner, sink)):
-                    return streamed
-            elif key not in ("name", "type", "id"):
-                break
-            elif (value := (yield from read_string(scanner))) and key == "name":
-                if not self._is_tool(value, site):
-                    break
-                name = value
-            if not (yield from scanner.accept_spaced(",")):
-                break
-        closed = yield from scanner.accept_spaced("}")
-        if not streamed:
-            if name is None or not closed:
+                    return (yield from self._read_arguments(site, name))
+                if early or not (yield from read_object(scanner, self.notation, early.append, {})):
+                    return False
+            elif key in (self.name_key, *_NAME_KEYS) and name is None and not holds_object:
+                if not (name := site.tool_name((yield from members.string()) or "")):
+                    return False
+            elif name and not early and key in property_names(site.parameters(name)):
+                scanner.seek(start)  # The arguments stand beside the name.
+                return (yield from self._read_arguments(site, name))
+            elif name and not early and holds_object and not site.offered_only:
+                return (yield from self._read_arguments(site, name))  # Their key is misspelt.
+            elif not (key == "function" and holds_object) and not (
+                key in _IGNORED_KEYS and (yield from _skip_scalar(site, members))
+            ):
                 return False
-            reply.start_call(name)
-            reply.add_arguments("".join(early) or "{}")
-        reply.end_call()
+        # With no marker around it, an object that only has a name is more likely to be data.
+        plain = not self.inline or not site.offered_only
+        if name is None or not (early or plain) or not (yield from scanner.accept_spaced("}")):
+            return False
+        site.builder.add_call(name, "".join(early) or "{}")
         return True
 
-    def _is_tool(self, name: str, site: CallSite) -> bool:
-        return site.is_name(name)
+    def _read_arguments(self, site: CallSite, name: str) -> Reading[bool]:
+        """Reads the arguments, and the members that follow them."""
+        scanner = site.scanner
+        if not (yield from site.read_arguments(name, self.notation)):
+            return False
+        members, end = ValueReader(scanner, self.notation, lambda _: None), scanner.offset
+        while (yield from scanner.accept_spaced(",")):
+            yield from scanner.spaces()
+            if (yield from members.key()) is None or not (yield from _skip_scalar(site, members)):
+                break
+            end = scanner.offset
+        scanner.seek(scanner.length if scanner.ran_out else end)
+        return True
+
+    def _head(self, name: str) -> str:
+        quoted = json.dumps(name, ensure_ascii=False)
+        if not self.name_key:
+            return f"{{{quoted}: "
+        return f'{{"{self.name_key}": {quoted}, "{self.arguments_key}": '
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +108,10 @@ class BareCalls(ObjectCalls):
     def openers(self) -> tuple[str, ...]:
         return ("{", "<|python_tag|>")
 
+    @cached_property
+    def opening(self) -> tuple[str, ...]:
+        return self.openers[1:]
+
     def signature(self, name: str, key: str, value: str, id: str) -> str:
         return ">\n\n" + self.example(name, key, value, id)
 
@@ -77,16 +119,28 @@ class BareCalls(ObjectCalls):
         return text.rfind('{"name"', start, end)
 
     def call_rule(self, grammar: Grammar, name: str, parameters: Schema) -> str:
-        # All JSON: the lexer could not turn from a literal head to an answer that starts alike.
+        # The head is JSON too. After the start of a literal head, llguidance's lexer could not go
+        # on with a JSON answer that starts the same way.
         arguments = as_object(parameters)
         members = {"name": {"const": name}, self.arguments_key: arguments}
         return grammar.json(
             rooted(as_object({"properties": members, "required": list(members)}), arguments)
         )
 
-    def read(self, opener: str, site: CallSite) -> Reading[None]:
-        if (yield from self._read_members(site) if opener == "{" else self.read_call(site)):
-            yield from site.scanner.accept_spaced(";")
+    def announce(self, opener: str, site: CallSite, begin: Sink) -> Reading[None]:
+        start = site.scanner.offset
+        yield from site.scanner.accept_spaced("{")
+        if (yield from site.scanner.accept_spaced('"name"')):
+            begin('{"name"')
+        site.scanner.seek(start)
 
-    def _is_tool(self, name: str, site: CallSite) -> bool:
-        return name in site.reply.tools
+    def read_call(self, site: CallSite) -> Reading[bool]:
+        site.offered_only = True
+        return (yield from super().read_call(site))
+
+
+def _skip_scalar(site: CallSite, members: ValueReader) -> Reading[bool]:
+    yield from site.scanner.spaces()
+    return (yield from members.string()) is not None or bool(
+        (yield from site.scanner.match(_NUMBER))
+    )

@@ -33,11 +33,13 @@ class _Trimmer:
         return held
 
 
-class Reply:
+class MessageBuilder:
+    """Applies stop strings to the text, and trims the whitespace around thoughts and calls."""
+
     def __init__(self, stop: Sequence[str], tools: Sequence[Tool] = (), *, single: bool) -> None:
         self.tools = {tool.name: tool for tool in tools}
         self.over = False
-        """Nothing more is taken."""
+        """The reply has ended early, and whatever is added from now on is ignored."""
         self.stop_string: str | None = None
         self.calls_last = True
         """No text or reasoning has followed a call."""
@@ -55,13 +57,17 @@ class Reply:
     def call_count(self) -> int:
         return len(self._calls)
 
-    def reason(self, text: str) -> None:
+    @property
+    def has_text(self) -> bool:
+        return bool(self._text or self._possible_stop)
+
+    def add_reasoning(self, text: str) -> None:
         if not self.over and (text := self._reasoning_trimmer.pass_on(text)):
             self.calls_last = not self._calls
             self._reasoning.append(text)
             self._deltas.append(Reasoning(text))
 
-    def say(self, text: str) -> None:
+    def add_text(self, text: str) -> None:
         if self.over:
             return
         text = self._possible_stop + text
@@ -71,8 +77,9 @@ class Reply:
         self._show(text[:end])
 
     def answer_with_reasoning(self) -> None:
+        """Repeats the reasoning as the answer, if the reply has nothing else."""
         if not self._text and not self._calls:
-            self.say("".join(self._reasoning))
+            self.add_text("".join(self._reasoning))
 
     def start_call(self, name: str, id_suffix: str = "") -> None:
         self._release_possible_stop()
@@ -92,10 +99,15 @@ class Reply:
     def end_call(self) -> None:
         self.call_open = False
 
+    def add_call(self, name: str, arguments: str) -> None:
+        self.start_call(name)
+        self.add_arguments(arguments)
+        self.end_call()
+
     def flush(self) -> None:
         self._release_possible_stop()
         if not self._calls:
-            self._add_text(self._text_trimmer.release())
+            self._append_text(self._text_trimmer.release())
 
     def take_deltas(self) -> list[Delta]:
         deltas, self._deltas = self._deltas, []
@@ -115,9 +127,9 @@ class Reply:
 
     def _show(self, text: str) -> None:
         # Whitespace before a call belongs to the call's markup.
-        self._add_text(self._text_trimmer.pass_on(text) if self.tools else text)
+        self._append_text(self._text_trimmer.pass_on(text) if self.tools else text)
 
-    def _add_text(self, text: str) -> None:
+    def _append_text(self, text: str) -> None:
         if text:
             self.calls_last = not self._calls
             self._text.append(text)

@@ -1,0 +1,129 @@
+"""Decides which of the calls in a reply are meant, and has their format read them."""
+
+from collections.abc import Sequence
+
+import regex
+
+from ds4.chat.conversation import ToolCall
+from ds4.chat.grammar.constraint import Constraint
+from ds4.chat.output.builder import MessageBuilder
+from ds4.chat.output.quoting import Prose
+from ds4.chat.output.scanner import Markers, Reading, Scanner
+from ds4.chat.tools.base import CallFormat
+from ds4.chat.tools.known import QWEN_XML
+from ds4.chat.tools.objects import ObjectCalls
+from ds4.chat.tools.python import PythonCalls
+from ds4.chat.tools.site import CallSite
+
+# Models fall back on these spellings, whatever their own format is.
+_JSON = ObjectCalls(section_open="[", section_close="]", open="", separator=", ")
+_PYTHON = PythonCalls(section_open="[", section_close="]", open="", separator=", ")
+_SPELLINGS = {"{": (_JSON,), "[": (_JSON, _PYTHON), "<": (QWEN_XML,)}
+_WRAPPER = regex.compile(r"(?:`{3,8}|~{3,8})[\w-]{0,24}|</?[\w:|▁｜-]{4,40}>")
+_CLOSING_WRAPPER = regex.compile(r"`{3,8}|~{3,8}|</[\w:|▁｜-]{4,40}>|<[\w:|▁｜-]{4,40}>")
+
+
+class CallReader:
+    """`turn_ends` are the markers with which a model goes on to a turn of its own invention."""
+
+    def __init__(
+        self,
+        format: CallFormat,
+        builder: MessageBuilder,
+        constraint: Constraint,
+        turn_ends: Sequence[str],
+    ) -> None:
+        self._format, self._builder, self._constraint = format, builder, constraint
+        self._turn_ends = turn_ends
+
+    def read_opened(self, scanner: Scanner, opener: str) -> Reading[bool]:
+        """Streams the calls after an opener that was just read. False if there are none."""
+        format, builder = self._format, self._builder
+        start, before = scanner.offset, builder.call_count
+        site = CallSite(scanner, builder, turn_ends=self._turn_ends)
+        yield from format.announce(opener, site, self._constraint.begin_call)
+        scanner.seek(start - len(opener))
+        yield from format.read(site)
+        if builder.call_count > before or builder.over:
+            return True
+        if scanner.ran_out or not scanner.may_reread or opener == "{":
+            return False
+        # The marker shows that a call is meant, so it may be in another spelling.
+        scanner.seek(start)
+        yield from scanner.spaces()
+        calls = yield from self._try(scanner, (_JSON, _PYTHON, QWEN_XML), offered_only=True)
+        while calls and (yield from scanner.accept_spaced(*format.closing)):
+            pass
+        return self._commit(calls, scanner.text(start - len(opener)))
+
+    def read_whole_reply(self, scanner: Scanner) -> Reading[bool]:
+        """Reads an answer that is nothing but calls of offered tools, bare or in a wrapper.
+
+        False, with the text left unread, for any other answer.
+        """
+        start = scanner.offset
+        yield from scanner.spaces()
+        calls: tuple[ToolCall, ...] = ()
+        if not (yield from scanner.look(scanner.accept(*self._format.openers))):
+            wrapper = yield from scanner.match(_WRAPPER)
+            yield from scanner.spaces()
+            first = yield from scanner.peek()
+            own = (self._format,) if first in "<[{" and self._format.inline else ()
+            if not wrapper or wrapper[0] not in ("<code>", "<samp>"):
+                formats = (*own, *_SPELLINGS.get(first, ()))
+                calls = yield from self._try(scanner, formats, offered_only=True)
+        if calls:
+            yield from scanner.spaces()
+            yield from scanner.match(_CLOSING_WRAPPER)
+            ended = (yield from scanner.look(scanner.accept_spaced(*self._turn_ends))) or (
+                (yield from scanner.accept_end()) and not scanner.cut
+            )
+            if ended and self._commit(calls, scanner.text(start)):
+                return True
+        scanner.seek(start)
+        return False
+
+    def read_thought(self, scanner: Scanner, before: str) -> Reading[bool]:
+        """Passes a thought on as reasoning, apart from calls with which it ends the turn.
+
+        The scanner holds only the thought, and is cut unless the turn ends with the thought open.
+        """
+        prose = Prose(scanner, self._builder.add_reasoning, before)
+        openers = Markers(*self._format.openers) if self._format.inline else Markers()
+        while opener := (yield from prose.next_marker(openers)):
+            start, end = scanner.offset - len(opener), scanner.offset
+            if not (yield from prose.quotes(opener)):
+                scanner.seek(start)
+                calls = yield from self._try(scanner, [self._format], offered_only=False)
+                end = max(end, scanner.offset)
+                ends_turn = calls and (yield from scanner.accept_end()) and not scanner.cut
+                if ends_turn and self._commit(calls, scanner.text(start, end)):
+                    return True
+                scanner.seek(end)
+            prose.write(scanner.text(start))
+        return False
+
+    def _try(
+        self, scanner: Scanner, formats: Sequence[CallFormat], *, offered_only: bool
+    ) -> Reading[tuple[ToolCall, ...]]:
+        """Reads calls in the first format that fits, without sending them to the client."""
+        start = scanner.offset
+        for format in formats:
+            trial = MessageBuilder((), list(self._builder.tools.values()), single=False)
+            yield from format.read(CallSite(scanner, trial, offered_only, self._turn_ends))
+            if trial.call_count and not trial.call_open and not trial.has_text:
+                return trial.message().tool_calls
+            if not scanner.may_reread:
+                break
+            scanner.seek(start)
+        return ()
+
+    def _commit(self, calls: tuple[ToolCall, ...], text: str) -> bool:
+        """No grammar guided these calls, so a strict tool's call must turn out to fit its own."""
+        called = [self._builder.tools.get(call.name) for call in calls]
+        strict = any(tool and (tool.strict or tool.grammar) for tool in called)
+        if strict and not self._constraint.accepts_calls(text.strip()):
+            return False
+        for call in calls:
+            self._builder.add_call(call.name, call.arguments)
+        return bool(calls)
