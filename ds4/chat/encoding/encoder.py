@@ -16,7 +16,7 @@ from ds4.chat.tokenizer import Tokenizer
 from ds4.tokens import Tokens, as_tokens, common_prefix
 
 CACHE_BYTES = 16 << 20
-_ENTRY_BYTES = 450
+_ENTRY_BYTES = 600
 """What an entry costs beside its tokens: the key, the array's header and the cache's tables."""
 
 # A piece's lead says what comes before it. These three stand beside the leads of `Cuts`.
