@@ -146,6 +146,12 @@ class PrefixCache:
         """Evict stored checkpoints, the least valuable first, until the rest fit."""
         self._store.shrink(free_bytes)
 
+    def halve(self, spare_latest: bool) -> int:
+        """Evict half of the store, if need be sparing its latest entry. Returns the bytes freed."""
+        before, stored = self._store.nbytes, list(self._store)
+        self._store.shrink(before // 2, pinned=stored[-1] if stored and spare_latest else None)
+        return before - self._store.nbytes
+
     def prefetch(self, job: Rebuild) -> None:
         """Note what will follow a turn that has ended, and queue the work of computing it."""
         if self._disk:
@@ -180,6 +186,16 @@ class PrefixCache:
                 log.exception("A rebuild failed; the next turn will prefill for itself")
             self._rebuilds.drop_oldest()
         return self._disk.save(self._store) if self._disk else None
+
+    @property
+    def is_save_due(self) -> bool:
+        """Whether finished chats have waited long enough for the running sequences to end."""
+        return self._disk is not None and self._disk.is_due_while_busy
+
+    def save_between_steps(self) -> None:
+        """Do one short piece of saving, beside running sequences. Call it when `is_save_due`."""
+        assert self._disk is not None
+        self._disk.save_while_busy(self._store)
 
     def end_step(self) -> None:
         """Call after each step of the running sequences."""

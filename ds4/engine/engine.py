@@ -8,13 +8,15 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from operator import methodcaller
 from typing import TYPE_CHECKING
 
 from ds4.cache.messages import Rebuild
+from ds4.engine.laptop import MemoryPressure, SleepBlocker, memory_pressure
 from ds4.engine.request import Listener, Request
 from ds4.engine.sequence import Sequence
 from ds4.engine.status import Status
-from ds4.engine.watchdog import WatchedListener
+from ds4.engine.watchdog import AwakeClock, WatchedListener
 from ds4.errors import EngineError
 from ds4.tokens import ModelInput
 
@@ -25,6 +27,8 @@ log = logging.getLogger(__name__)
 
 _DELIVERY_GRACE = 1.0
 """Seconds that background work waits for a finished reply to reach a slow client."""
+
+_WATCH_SECONDS = 1.0
 
 Message = Callable[["StepLoop"], None]
 Wait = Callable[[queue.SimpleQueue[Message], float | None], Message]
@@ -48,6 +52,8 @@ class Engine:
     ) -> None:
         """Runs `build` on the new thread and waits for it. `release` is that thread's last act."""
         self._step_timeout = step_timeout
+        self._watch_seconds = min(_WATCH_SECONDS, step_timeout / 8)
+        self._clock = AwakeClock(2 * self._watch_seconds)
         self._wait = wait
         self._mail: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._numbers = itertools.count(1)
@@ -110,7 +116,7 @@ class Engine:
 
     def status(self) -> Status:
         began = self._step_began
-        stalled = 0.0 if began is None else time.monotonic() - began
+        stalled = 0.0 if began is None else self._clock.now() - began
         healthy = stalled < self._step_timeout and not self._closed.is_set()
         return replace(self._status, stalled_seconds=stalled, healthy=healthy)
 
@@ -144,8 +150,10 @@ class Engine:
         built.set_result(None)
         wait_seconds: float | None = None
         while not self._closed.is_set():
-            self._read_mail(loop, wait_seconds)
-            self._step_began = time.monotonic()
+            if self._read_mail(loop, wait_seconds):
+                # New work shows in the status before its first step, which may be long.
+                self._status = loop.status()
+            self._step_began = self._clock.now()
             wait_seconds = self._work(loop)
             self._step_began = None
             self._status = loop.status()
@@ -158,19 +166,25 @@ class Engine:
         """Returns how long to wait for mail next. None is until some comes."""
         if loop.has_requests:
             loop.step()
+            if loop.cache.is_save_due and not self._delivery_wait():
+                loop.cache.save_between_steps()
             return 0
         if delivery := self._delivery_wait():
             return delivery
         return loop.background()
 
-    def _read_mail(self, loop: "StepLoop", wait_seconds: float | None) -> None:
+    def _read_mail(self, loop: "StepLoop", wait_seconds: float | None) -> bool:
+        """Returns whether there was any."""
+        if wait_seconds == 0 and self._mail.empty():
+            return False
         try:
             if wait_seconds != 0:
                 self._wait(self._mail, wait_seconds)(loop)
-            while not self._mail.empty():
-                self._mail.get()(loop)
         except queue.Empty:
-            return
+            return False
+        while not self._mail.empty():
+            self._mail.get()(loop)
+        return True
 
     def _delivery_wait(self) -> float:
         """No cache work runs while a reply's last bytes are on their way."""
@@ -179,10 +193,18 @@ class Engine:
         return max(0, max(ends, default=0) + _DELIVERY_GRACE - time.monotonic()) if ends else 0
 
     def _watch(self) -> None:
-        # A call into MLX cannot be interrupted, but nobody need wait for it.
-        while not self._closed.wait(min(1, self._step_timeout / 4)):
-            if not self.status().healthy:
+        sleep = SleepBlocker()
+        while not self._closed.wait(self._watch_seconds):
+            self._clock.tick()
+            status = self.status()
+            if not status.healthy and not self._closed.is_set():
+                # A call into MLX cannot be interrupted, but its clients need not wait for it.
                 self._fail_open(f"a model step has been stuck for over {self._step_timeout:g} s")
+            sleep.set(bool(self._open))
+            if status.checkpoints and (pressure := memory_pressure()) > MemoryPressure.NORMAL:
+                spare_latest = pressure < MemoryPressure.CRITICAL
+                self._mail.put(methodcaller("give_up_memory", spare_latest))
+        sleep.set(False)
 
     def _fail_open(self, reason: str) -> None:
         with self._lock:

@@ -1,5 +1,7 @@
 """The step loop: schedule, execute, update. Everything here happens on the MLX thread."""
 
+import logging
+
 from ds4.cache.budget import Budget
 from ds4.cache.prefix_cache import PrefixCache
 from ds4.engine.executor import Executor
@@ -8,6 +10,9 @@ from ds4.engine.sequence import Failure, Result
 from ds4.engine.status import Status
 from ds4.errors import EngineError
 from ds4.model import device
+from ds4.model.fit import MB
+
+log = logging.getLogger(__name__)
 
 
 class StepLoop:
@@ -35,6 +40,13 @@ class StepLoop:
         if seconds is None:
             device.release_pool()
         return seconds
+
+    def give_up_memory(self, spare_latest: bool) -> None:
+        """The system is short of memory: free at least half of what the checkpoints hold."""
+        if freed := self.cache.halve(spare_latest):
+            device.release_pool()
+            device.return_freed_memory()
+            log.info("The system is short of memory: gave up %.0f MB of checkpoints", freed / MB)
 
     def close(self) -> None:
         """Fail the requests that are left, and save the cache."""

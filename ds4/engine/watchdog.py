@@ -1,4 +1,4 @@
-"""Lets the watchdog end a reply that the engine thread may yet come back to."""
+"""What the watchdog thread needs to notice a stuck step, and to end the replies that wait on it."""
 
 import threading
 import time
@@ -12,8 +12,30 @@ from ds4.engine.request import Listener, Outcome, Token
 from ds4.errors import Ds4Error
 
 
+class AwakeClock:
+    """Counts the seconds in which the process runs, and leaves out sleep and suspension.
+
+    One thread must call `tick` at least every `longest_gap` seconds. A longer gap counts as only
+    that long, because the whole process must have stood still.
+    """
+
+    def __init__(self, longest_gap: float) -> None:
+        self._longest_gap = longest_gap
+        self._last_tick = 0.0, time.monotonic()
+
+    def now(self) -> float:
+        seconds, ticked_at = self._last_tick
+        return seconds + min(time.monotonic() - ticked_at, self._longest_gap)
+
+    def tick(self) -> None:
+        self._last_tick = self.now(), time.monotonic()
+
+
 class WatchedListener:
-    """A listener that hears nothing after its first `finish` or `fail`."""
+    """Passes calls on until the first `finish` or `fail`, and none after it.
+
+    The watchdog can then fail a reply that the engine thread may yet come back to.
+    """
 
     def __init__(self, listener: Listener) -> None:
         self._listener = listener

@@ -1,12 +1,14 @@
 import pytest
 
 from ds4.cache.disk import tier
-from tests.support.driving import Driver
+from tests.support.driving import PATIENCE, Driver
 
 
 @pytest.fixture(autouse=True)
 def _write_at_once(monkeypatch):
     monkeypatch.setattr(tier, "SETTLE_SECONDS", 0)
+    # On a slow machine, writing between steps would change which files a test finds.
+    monkeypatch.setattr(tier, "BUSY_SECONDS", PATIENCE)
 
 
 @pytest.fixture

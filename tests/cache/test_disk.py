@@ -10,7 +10,8 @@ from ds4.cache.disk import files, loading, opening, saving, tier
 from ds4.cache.disk.opening import open_tier
 from ds4.model.state import layer_state
 from ds4.settings import Settings
-from tests.support.disk import stored_bytes, stored_files, stored_marks, stored_rows
+from tests.support import disk
+from tests.support.disk import stored_bytes, stored_files, stored_labels, stored_marks, stored_rows
 from tests.support.driving import PATIENCE, WIDE, text
 from tests.support.folders import prepared
 
@@ -154,6 +155,26 @@ def test_a_slow_disk_holds_up_no_request_and_only_one_piece(restart, root, monke
     assert sum(end - start for start, end in stored_rows(root)) == 120
 
 
+def test_a_finished_chat_is_written_while_another_stream_runs(
+    restart, root, architecture, overlap, monkeypatch
+):
+    monkeypatch.setattr(tier, "BUSY_SECONDS", 0)
+    driver, seen = restart(architecture), []
+
+    def is_written(stream):
+        seen.append([label.end for label in stored_labels(root).values() if label.resumable])
+        return chat.ended.is_set() and bool(seen[-1])
+
+    monkeypatch.setattr(disk, "stored_files", lambda root: root.glob("*/*.safetensors"))
+    with driver.paused():
+        chat = driver.submit(text(100), 1)
+        stream = driver.submit(text(9, 1), 3000, on_token=is_written)
+    driver.wait(chat, stream)
+    assert stream.outcome.reason == "stop"
+    assert seen[-1][0] >= 99
+    driver.assert_cold(stream)
+
+
 def test_a_miss_reads_no_file(restart, monkeypatch):
     restart().run(text(50), 1)
     driver = restart()
@@ -226,9 +247,9 @@ def test_8_bit_rows_are_smaller_close_and_never_served_as_lossless(restart, root
 def test_the_key_covers_the_share_the_layout_and_the_dtype(root, tiny_model):
     def key(share="", **options):
         runner = prepared(tiny_model(script=None, **options).path).runner
-        disk = open_tier(runner, "model", "weights", Settings(kv_disk_dir=root), share)
-        disk.close(())
-        return disk.store.tree.key
+        opened = open_tier(runner, "model", "weights", Settings(kv_disk_dir=root), share)
+        opened.close(())
+        return opened.store.tree.key
 
     keys = [key(), key("rank 1 of 2"), key(dtype="float16"), key(config=WIDE)]
     assert key() == keys[0]

@@ -28,7 +28,7 @@ from hypothesis.stateful import (
 from mlx_lm.utils import load_model
 
 from ds4.cache import marks
-from ds4.cache.disk import saving
+from ds4.cache.disk import saving, tier
 from ds4.chat.conversation import Chat, Message, Thinking
 from ds4.engine.loop import StepLoop
 from ds4.model.state.layer_state import Window
@@ -256,6 +256,7 @@ def test_warm_equals_cold_and_the_bytes_are_true(tiny_model, architecture, monke
     monkeypatch.setattr(StepLoop, "step", audited(StepLoop.step))
     monkeypatch.setattr(StepLoop, "background", audited(StepLoop.background))
     monkeypatch.setattr(marks, "_SHORTEST_STRIDE", 64)
+    monkeypatch.setattr(tier, "BUSY_SECONDS", 0)
     monkeypatch.setattr(saving, "MARK_GAP", 8)
     monkeypatch.setattr(saving, "PIECE_BYTES", 64_000)
     folder, sources = tiny_model(architecture, config=WIDE).path, set()

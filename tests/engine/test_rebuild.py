@@ -70,6 +70,16 @@ def test_the_conversations_own_request_takes_over_what_is_done(drive, architectu
     driver.assert_cold(own[0])
 
 
+def test_the_status_shows_a_rebuild_during_its_first_chunk(drive, monkeypatch):
+    driver, seen = drive(), []
+    reply, prefix = turn(driver)
+    driver.idle_status()
+    after_chunks(monkeypatch, 1, lambda: seen.append(driver.engine.status().rebuilds_queued))
+    driver.engine.prefetch(reply.ticket, prefix, ())
+    driver.idle_status()
+    assert seen == [1]
+
+
 def test_a_newer_job_replaces_the_conversations_older_one(drive):
     driver = drive()
     first, prefix = turn(driver)

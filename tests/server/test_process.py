@@ -42,7 +42,7 @@ push = Choice.push
 Choice.push = lambda self, token: fail() if token.logprob is not None else push(self, token)
 ChatFormat.count = RequestLog.record = lambda *_: fail()
 DiskTier.save = lambda *_: None  # So that only the shutdown can write.
-DiskTier.is_overdue = False
+DiskTier.is_overdue = DiskTier.is_due_while_busy = False
 main(sys.argv[2:])
 """
 

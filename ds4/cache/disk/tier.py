@@ -21,6 +21,11 @@ SETTLE_SECONDS = 0.25
 """Idle time before writing. By then it is known which reasoning the next turn will drop."""
 OVERDUE_SECONDS = 1.0
 """Idle time after which writing no longer waits for rebuilds."""
+BUSY_SECONDS = 2.0
+"""Time after which writing no longer waits for the engine to fall idle."""
+_BUSY_SHARE = 0.05
+"""The part of its time that a busy engine gives to writing."""
+_LONGEST_BUSY_PAUSE = 0.5
 _POLL_SECONDS = 0.002
 
 _LEAST_GAIN = 16
@@ -45,7 +50,8 @@ class DiskTier:
         self._saving: Iterator[None] | None = None
         self._being_saved: set[Checkpoint] = set()
         self._active_at = 0.0
-        self._caught_up = True
+        self._due_at: float | None = None
+        """When a busy engine writes next. None if all has been written."""
         self._load: Load | None = None
         self._load_is_awaited = False
 
@@ -94,7 +100,7 @@ class DiskTier:
     def note_activity(self) -> None:
         """The engine is at work, so there may be something new to write once it has settled."""
         self._active_at = time.monotonic()
-        self._caught_up = False
+        self._due_at = self._due_at or self._active_at + BUSY_SECONDS
 
     def forget(self, checkpoint: Checkpoint) -> None:
         """Stop reading a checkpoint that is about to change. What has been written stays."""
@@ -104,22 +110,28 @@ class DiskTier:
     @property
     def is_overdue(self) -> bool:
         """Whether `save` must go before any rebuild."""
-        return not self._caught_up and time.monotonic() - self._active_at >= OVERDUE_SECONDS
+        return self._due_at is not None and time.monotonic() - self._active_at >= OVERDUE_SECONDS
 
     def save(self, checkpoints: Iterable[Checkpoint]) -> float | None:
         """Do one short piece of writing. Returns the seconds until the next, if one is left."""
         unsaved = self._unsaved(checkpoints) if self._saving is None else self._being_saved
-        if self._saving is None and self._caught_up and not unsaved:
+        if self._saving is None and self._due_at is None and not unsaved:
             return None
         early = self._active_at + SETTLE_SECONDS - time.monotonic()
         if unsaved and early > 0:
             return early
-        if self._saving is None:
-            self._saving, self._being_saved = self._save_all(list(unsaved)), set(unsaved)
-        for _ in self._saving:
-            return _POLL_SECONDS
-        self._saving, self._being_saved, self._caught_up = None, set(), True
-        return None
+        return _POLL_SECONDS if self._advance(checkpoints) else None
+
+    @property
+    def is_due_while_busy(self) -> bool:
+        return self._due_at is not None and time.monotonic() >= self._due_at
+
+    def save_while_busy(self, checkpoints: Iterable[Checkpoint]) -> None:
+        """Do one short piece of writing, and put off the next for many times as long."""
+        started = time.monotonic()
+        if self._advance(checkpoints):
+            now = time.monotonic()
+            self._due_at = now + min((now - started) / _BUSY_SHARE, _LONGEST_BUSY_PAUSE)
 
     def close(self, checkpoints: Iterable[Checkpoint]) -> None:
         self._drop_load()
@@ -127,6 +139,16 @@ class DiskTier:
         for _ in self._save_all(self._unsaved(checkpoints)):
             self.store.flush().result()
         self.store.close()
+
+    def _advance(self, checkpoints: Iterable[Checkpoint]) -> bool:
+        """Take writing one piece further. False once all has been written."""
+        if self._saving is None:
+            unsaved = self._unsaved(checkpoints)
+            self._saving, self._being_saved = self._save_all(unsaved), set(unsaved)
+        for _ in self._saving:
+            return True
+        self._saving, self._being_saved, self._due_at = None, set(), None
+        return False
 
     def _unsaved(self, checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
         long = (each for each in checkpoints if each.useful >= self._min_tokens)
