@@ -89,8 +89,16 @@ STACKED = {
     "kimi_linear": _EXPERTS
     | _LATENT
     | {"model_max_length": 4096, "first_k_dense_replace": 3, "num_key_value_heads": 4}
-    | {"linear_attn_config": {"kda_layers": [1, 3], "num_heads": 2, "head_dim": 32}},
+    | {
+        "linear_attn_config": {
+            "kda_layers": [1, 3],
+            "num_heads": 2,
+            "head_dim": 32,
+            "short_conv_kernel_size": 4,
+        }
+    },
 }
+STACKED["kimi_k3"] = STACKED["kimi_linear"]
 UNSTACKED = {
     # Its attention layer keeps the convolution's state itself.
     "baichuan_m1": {"sliding_window": 16, "sliding_window_layers": [], "conv_window": 2},

@@ -1,8 +1,6 @@
 """Recurrent state in batches: results equal mlx-lm's, and work does not grow with streams."""
 
-import io
 import re
-from collections import Counter
 from functools import cache
 
 import mlx.core as mx
@@ -18,6 +16,7 @@ from ds4.model.forward.span import Span
 from ds4.model.install_kernels import install_kernels
 from ds4.model.patching import intercept
 from tests.model import hybrids
+from tests.support.graphs import lazy_ops
 
 TEXTS = [[(11 * seed + 3 * i * i + i) % 200 for i in range(90)] for seed in range(4)]
 JUNK = [201, 202, 203]
@@ -92,18 +91,11 @@ def test_sequences_join_leave_reorder_draft_and_fork(architecture):
 def test_a_long_span_gives_its_marks_in_one_pass(architecture):
     streams = Streams(architecture, [70])
     step = streams.step({0: 68}, stops=[1, 30, 68])
-    assert graph(*(mark.arrays() for mark in step.marks[0]))["QuantizedMatmul"] == 0
+    assert lazy_ops(*(mark.arrays() for mark in step.marks[0]))["QuantizedMatmul"] == 0
     cache = streams.caches[0]
     for mark in step.marks[0]:
         streams.caches[0] = cache.fork(mark)
         streams.step({0: 2})
-
-
-def graph(*arrays):
-    """Counts the ops that evaluating the arrays would run."""
-    drawing = io.StringIO()
-    mx.export_to_dot(drawing, *arrays)
-    return Counter(re.findall(r'\[label ="([^"]+)", shape', drawing.getvalue()))
 
 
 def decoding(runner, count):
@@ -120,7 +112,7 @@ def test_weights_are_read_once_whatever_the_step_holds(architecture):
     def reads(*lengths):
         pairs = zip(decoding(runner, len(lengths)), lengths, strict=True)
         step = runner.forward([Span(cache, [5] * n, n, range(1, n)) for cache, n in pairs])
-        return graph(step.logits)["QuantizedMatmul"]
+        return lazy_ops(step.logits)["QuantizedMatmul"]
 
     assert reads(1) == reads(1, 1, 1, 1) == reads(1, 3, 1, 2, 5) > 0
 
@@ -133,7 +125,7 @@ def test_recurrent_layers_add_no_op_for_a_stream(architecture, overrides):
         runner, counts = prepare(architecture, num_hidden_layers=layers, **overrides), []
         for streams in (2, 6):
             step = runner.forward([Span(cache, [5]) for cache in decoding(runner, streams)])
-            counts.append(graph(step.logits, step.state).total())
+            counts.append(lazy_ops(step.logits, step.state).total())
         return counts[1] - counts[0]
 
     # The two layers more are recurrent.
@@ -179,7 +171,7 @@ def test_a_draft_writes_two_states_and_its_replay_reads_no_weight(architecture):
     step = runner.forward([Span(cache, TEXTS[0][:12], 12, range(1, 12))])
     mx.eval(step.logits, step.state)
     cache.rewind(step.marks[0][6])
-    assert graph(cache.arrays())["QuantizedMatmul"] == 0
+    assert lazy_ops(cache.arrays())["QuantizedMatmul"] == 0
     assert runner.ops.states == 2 * len(cache.recurrent.caches)
 
 
@@ -190,7 +182,7 @@ def test_merged_projections_hold_no_weight_twice():
     assert held_bytes() - before < module.layers[0].linear_attn.in_proj_z.weight.nbytes / 2
     runner = Runner(module, Ops())
     merged, apart = (
-        graph(each.forward([Span(each.new_cache(), [5])]).logits)["QuantizedMatmul"]
+        lazy_ops(each.forward([Span(each.new_cache(), [5])]).logits)["QuantizedMatmul"]
         for each in (runner, Runner(hybrids.build("qwen3_5", hidden_size=512), Ops()))
     )
     assert merged <= apart - 3 * 2

@@ -1,7 +1,5 @@
 """Whatever the packing, marks and rewinds, logits equal those of stock mlx-lm with no cache."""
 
-import io
-
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -12,6 +10,7 @@ from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span
 from ds4.model.state.quantized import quantize_caches
 from tests.support.architectures import ARCHITECTURES, CACHE_KINDS
+from tests.support.graphs import piles_up
 from tests.support.reference import cold_distributions, load_model
 
 TEXTS = [[(11 * seed + 3 * i * i + i) % 200 for i in range(120)] for seed in range(3)]
@@ -181,22 +180,6 @@ def test_a_batch_decodes_while_its_rings_fill_and_wrap(tiny_model, architecture)
         bench.advance(caches, (1, 1, 3 if step == 12 else 1))
         if step == 18:
             caches = [cache.fork(cache.mark()) for cache in caches]
-
-
-def lazy_ops(arrays):
-    drawing = io.StringIO()
-    mx.export_to_dot(drawing, *arrays)
-    return drawing.getvalue().count("shape=")
-
-
-def piles_up(runner, streams):
-    """Whether more lazy ops wait in the caches after each dozen steps that evaluate only logits."""
-    caches, waiting = [runner.new_cache() for _ in range(streams)], []
-    for _ in range(3):
-        for _ in range(12):
-            mx.eval(runner.forward([Span(cache, [5]) for cache in caches]).logits)
-        waiting.append(lazy_ops([cache.arrays() for cache in caches]))
-    return waiting[2] > waiting[1]
 
 
 @pytest.mark.parametrize("streams", [1, 2])

@@ -17,6 +17,7 @@ from ds4.speculate.mtp import MtpDrafter
 from tests.support.asking import ask_all, chat_request
 from tests.support.drafts import Oracle, assert_partly_accepted
 from tests.support.driving import Driver, text
+from tests.support.graphs import piles_up
 from tests.support.heads import DFLASH_2, MOE, build_dflash, build_mtp, load_head
 from tests.support.script import Script
 
@@ -233,3 +234,10 @@ def test_the_disk_keeps_the_state_for_the_same_head_only(
     for actual, expected in zip(loaded, cold, strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-3)
     assert restart(other)[0] == 0
+
+
+@pytest.mark.parametrize("kind", ["draft-mtp", "draft-dflash"])
+def test_a_heads_state_needs_only_the_logits_evaluated(tiny_model, tmp_path, kind):
+    target = tiny_model("qwen3_5", script=SCRIPT)
+    runner, _ = load_head(target.path, speculation(tmp_path, target, kind).draft_model)
+    assert not piles_up(runner, streams=2)

@@ -1,6 +1,6 @@
 """The gated-delta layer of Qwen3.5 and Qwen3-Next, as two projections around one op."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -12,10 +12,9 @@ from ds4.kernels.gated_delta import DeltaWeights
 from ds4.kernels.layers import Norm, Offset
 from ds4.kernels.ops import Ops
 from ds4.model.forward.recurrence import Recurrence
+from ds4.model.patching import intercept
 from ds4.model.projections import merge
 from ds4.model.state.stack import LayerState
-
-LAYERS = (qwen3_5.GatedDeltaNet, qwen3_next.Qwen3NextGatedDeltaNet)
 
 _PROJECTIONS = tuple(f"in_proj_{name}" for name in ("qkv", "z", "b", "a", "qkvz", "ba"))
 _MERGED = "_in_proj"
@@ -25,8 +24,15 @@ _MERGED = "_in_proj"
 def merge_input_projections(model: nn.Module) -> None:
     """Gives each gated-delta layer one input projection, unless its own differ in format."""
     for layer in model.modules():
-        if isinstance(layer, LAYERS) and (merged := merge(_projections(layer))) is not None:
+        if isinstance(layer, qwen3_next.Qwen3NextGatedDeltaNet):
+            _reorder(layer)
+        if covers(layer) and (merged := merge(_projections(layer))) is not None:
             layer[_MERGED] = merged
+
+
+def covers(layer: nn.Module) -> bool:
+    """Whether it is a gated-delta layer whose projections are in the order that the op takes."""
+    return isinstance(layer, qwen3_5.GatedDeltaNet) or getattr(layer, "is_reordered", False)
 
 
 class GatedDeltaMixer:
@@ -45,15 +51,12 @@ class GatedDeltaMixer:
             norm=Norm(layer.norm.weight, layer.norm.eps),
         )
         self._projections = [layer[_MERGED]] if _MERGED in layer else _projections(layer)
-        self._columns = _ungrouping(self._weights) if "in_proj_qkvz" in layer else None
         self._output = layer.out_proj
         self._group = getattr(layer, "sharding_group", None)
 
     def __call__(self, recurrence: Recurrence, cache: Any, arguments: dict[str, Any]) -> mx.array:
         parts = [project(arguments["inputs"]) for project in self._projections]
         projected = mx.concatenate(parts, axis=-1) if len(parts) > 1 else parts[0]
-        if self._columns is not None:
-            projected = mx.take(projected, self._columns, axis=-1)
         mixed: mx.array = self._output(recurrence.run(cache, self._core, [projected]))
         return mixed if self._group is None else mx.distributed.all_sum(mixed, group=self._group)
 
@@ -72,15 +75,30 @@ def _projections(layer: nn.Module) -> list[nn.Module]:
     return [layer[name] for name in _PROJECTIONS if name in layer]
 
 
-def _ungrouping(weights: DeltaWeights) -> mx.array:
-    """Qwen3-Next orders its features by key head. Taking these columns gives Qwen3.5's order."""
-    sharing = weights.heads // weights.key_heads
-    values = sharing * weights.value_size
-    columns: list[int] = []
-    for sizes in ((weights.key_size, weights.key_size, values, values), (sharing, sharing)):
-        starts = accumulate(sizes, initial=len(columns))
-        for start, size in zip(starts, sizes, strict=False):
-            for key_head in range(weights.key_heads):
-                first = start + key_head * sum(sizes)
-                columns += range(first, first + size)
-    return mx.array(columns, mx.uint32)
+def _reorder(layer: Any) -> None:
+    """Qwen3-Next groups its projections' outputs by key head. This gives them Qwen3.5's order.
+
+    The layer's own code still works, as it gets the outputs back in the order that it expects.
+    """
+    linears = _projections(layer)
+    if any(type(linear) not in (nn.Linear, nn.QuantizedLinear) for linear in linears):
+        return
+    sharing = layer.num_v_heads // layer.num_k_heads
+    keys, values = layer.head_k_dim, sharing * layer.head_v_dim
+    inverses = []
+    for linear, sizes in zip(linears, ([keys, keys, values, values], [sharing] * 2), strict=True):
+        grouped = mx.arange(len(linear.weight)).reshape(layer.num_k_heads, -1)
+        parts = mx.split(grouped, list(accumulate(sizes[:-1])), axis=1)
+        order = mx.concatenate([part.flatten() for part in parts])
+        for name, array in linear.parameters().items():
+            # An array without a row for each output, such as one scale for all, has no order.
+            linear[name] = array[order] if array.shape[:1] == order.shape else array
+        inverses.append(mx.argsort(order))
+        mx.eval(linear.parameters(), inverses)
+
+    def regroup(stock: Callable[..., Any], module: nn.Module, *outputs: mx.array) -> Any:
+        pairs = zip(outputs, inverses, strict=True)
+        return stock(module, *(mx.take(output, inverse, axis=-1) for output, inverse in pairs))
+
+    intercept(layer, regroup, "fix_query_key_value_ordering")
+    layer.is_reordered = True

@@ -108,7 +108,7 @@ def _attention(
 
 def _recurrent(mixer: nn.Module, ops: Ops) -> Callable[..., mx.array]:
     """What runs in the mixer's place if it turns out to have a recurrent cache."""
-    if isinstance(mixer, gated_delta.LAYERS):
+    if gated_delta.covers(mixer):
         return gated_delta.GatedDeltaMixer(mixer, ops)
     return StockMixer(mixer, type(mixer).__call__)
 

@@ -83,7 +83,8 @@ class StockMixer:
         before: LayerState,
         position: Offset,
     ) -> tuple[mx.array, LayerState]:
-        layer = copy.copy(self._layer)
+        # A layer may keep a compiled function on itself, and a copy would compile it again.
+        layer = copy.copy(self._layer) if stand_ins else self._layer
         dict.update(layer, stand_ins)
         cache: Any = ArraysCache(len(before))
         # Fresh handles, in case the layer assigns into its state.
