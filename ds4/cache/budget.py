@@ -72,10 +72,16 @@ class Budget:
         marks = self.marks * self.footprint.mark_bytes(tokens)
         return self.footprint.cache_bytes(tokens) + marks + self.drafting_bytes
 
-    @property
-    def draft_rows(self) -> int:
-        """The most draft tokens in a step. Rolling back needs the recurrent state after each."""
-        return min(_MOST_DRAFT_ROWS, self.scratch // 2 // max(1, self.footprint.mark_bytes(1)))
+    def draft_rows(self, sequences: int, replays: bool) -> int:
+        """The most draft tokens in a step of that many sequences.
+
+        Rolling back holds one more recurrent state for each sequence if the model `replays` the
+        accepted tokens from it, and otherwise one for each draft token.
+        """
+        states = self.scratch // 2 // max(1, self.footprint.mark_bytes(1))
+        if replays:
+            return _MOST_DRAFT_ROWS if sequences <= states else 0
+        return min(_MOST_DRAFT_ROWS, states)
 
     def context(self, wanted: int | None, own: int | None) -> int:
         """The longest sequence to accept. One of that length always fits when it runs alone."""

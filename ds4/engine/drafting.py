@@ -24,8 +24,8 @@ class Drafting:
             log.info("This model's cache cannot branch, so drafts are chains")
             tree_budget = 0
         self._tree_budget = tree_budget
-        self._most_rows = budget.draft_rows
-        self._gate = CostGate(measure_curve(runner, self._most_rows))
+        self._most_rows = partial(budget.draft_rows, replays=runner.captures)
+        self._gate = CostGate(measure_curve(runner, self._most_rows(1)))
         self._speculator = Speculator(drafters, self._gate)
         self._steps_to_skip = 0
         self._unsettled: tuple[Load, int, float] | None = None
@@ -41,7 +41,8 @@ class Drafting:
         self._steps_to_skip = min(self._steps_to_skip, len(batch) - 1) - 1
         if self._steps_to_skip >= 0:
             return batch
-        candidates = [self._candidate(work, self._most_rows // len(batch)) for work in batch]
+        most_rows = self._most_rows(len(batch)) // len(batch)
+        candidates = [self._candidate(work, most_rows) for work in batch]
         drafts = self._speculator.draft(candidates, _load(batch))
         if drafts is None:
             return []

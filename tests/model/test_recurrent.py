@@ -8,13 +8,16 @@ import numpy as np
 import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
+from ds4.cache.budget import Budget
 from ds4.kernels.ops import Ops
 from ds4.model.forward import probe
 from ds4.model.forward.probe import Packing
 from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span
 from ds4.model.install_kernels import install_kernels
+from ds4.model.memory import Allowance
 from ds4.model.patching import intercept
+from ds4.model.state.cache import Footprint
 from tests.model import hybrids
 from tests.support.graphs import lazy_ops
 
@@ -173,6 +176,13 @@ def test_a_draft_writes_two_states_and_its_replay_reads_no_weight(architecture):
     cache.rewind(step.marks[0][6])
     assert lazy_ops(cache.arrays())["QuantizedMatmul"] == 0
     assert runner.ops.states == 2 * len(cache.recurrent.caches)
+
+
+def test_replay_frees_the_length_of_a_draft_from_the_size_of_the_state():
+    allowance = Allowance(most_bytes=1000, weight_bytes=200, fixed=True, wired=False)
+    budget = Budget(allowance, Footprint(growing=(), bounded=((25, 1),)))
+    assert [budget.draft_rows(sequences, replays=True) for sequences in (1, 4, 5)] == [63, 63, 0]
+    assert budget.draft_rows(1, replays=False) == 4
 
 
 def test_merged_projections_hold_no_weight_twice():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ds4.settings import Speculation
+from tests.model.hybrids import STACKED
 from tests.support.drafts import Oracle, assert_partly_accepted, assert_same_reply
 from tests.support.driving import text
 
@@ -51,6 +52,11 @@ def test_chains(drive, architecture, overlap, oracle):
 @pytest.mark.parametrize("other", ["gemma4_text", "gpt_oss", "deepseek_v3", "mamba2"])
 def test_chains_on_other_architectures(drive, other, oracle):
     check_alone_and_batched(drive(other), oracle)
+
+
+@pytest.mark.parametrize(("hybrid", "kernels"), [("qwen3_next", "auto"), ("lfm2", "off")])
+def test_chains_on_other_hybrids(drive, hybrid, kernels, oracle):
+    check_alone_and_batched(drive(hybrid, STACKED[hybrid], kernels=kernels), oracle)
 
 
 @pytest.mark.parametrize("kernels", ["off", "auto"])
