@@ -6,15 +6,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ds4.errors import ModelError
-from ds4.model.fit import MB
-from ds4.model.memory import Allowance
+from ds4.model.memory import MB, Allowance
 from ds4.model.state.cache import Footprint
 from ds4.settings import Settings
 
 log = logging.getLogger(__name__)
 
 _CONTEXT_IF_UNSTATED = 131072
-_MOST_SCRATCH = 6144 * MB
+_MOST_SCRATCH_BYTES = 6144 * MB
 _MOST_DRAFT_ROWS = 63
 _MARKS = range(2, 13)
 
@@ -38,28 +37,28 @@ class Budget:
     """What drafters hold for each running sequence."""
 
     @property
-    def total(self) -> int:
+    def total_bytes(self) -> int:
         """It falls when the process loads another model, and rises when that one closes."""
         return self.allowance.total_bytes
 
     @property
-    def weights(self) -> int:
+    def weight_bytes(self) -> int:
         return self.allowance.weight_bytes
 
     @property
-    def scratch(self) -> int:
+    def scratch_bytes(self) -> int:
         """For a step's activations and MLX's buffer pool."""
-        return min((self.total - self.weights) // 4, _MOST_SCRATCH)
+        return min((self.total_bytes - self.weight_bytes) // 4, _MOST_SCRATCH_BYTES)
 
     @property
-    def room(self) -> int:
+    def cache_bytes(self) -> int:
         """For live caches and checkpoints."""
-        return self.total - self.weights - self.scratch
+        return self.total_bytes - self.weight_bytes - self.scratch_bytes
 
     @cached_property
     def _most_cache_bytes(self) -> int:
-        """The same with no other model loaded. Limits that cannot change later rest on this."""
-        return replace(self, allowance=replace(self.allowance, fixed=True)).room
+        """`cache_bytes` with no other model loaded. Limits that are set once derive from it."""
+        return replace(self, allowance=replace(self.allowance, fixed=True)).cache_bytes
 
     @property
     def marks(self) -> int:
@@ -78,7 +77,7 @@ class Budget:
         Rolling back holds one more recurrent state for each sequence if the model `replays` the
         accepted tokens from it, and otherwise one for each draft token.
         """
-        states = self.scratch // 2 // max(1, self.footprint.mark_bytes(1))
+        states = self.scratch_bytes // 2 // max(1, self.footprint.mark_bytes(1))
         if replays:
             return _MOST_DRAFT_ROWS if sequences <= states else 0
         return min(_MOST_DRAFT_ROWS, states)
@@ -93,7 +92,7 @@ class Budget:
         if fits < 2:
             most = self.allowance.most_bytes
             raise ModelError(
-                f"the weights take {self.weights / MB:.0f} MB of a {most / MB:.0f} MB memory "
+                f"the weights take {self.weight_bytes / MB:.0f} MB of a {most / MB:.0f} MB memory "
                 "budget, which leaves no room for a cache; raise --memory-mb or use a smaller model"
             )
         if fits < tokens:

@@ -250,7 +250,9 @@ class PrefixCache:
             fork = source.cache.nbytes > 2 * need
         else:
             fork = not is_own or self._store.bytes_of(source) + need <= self._store.limits.most
-        checkpoint = self._take_or_fork(match, job.prefix.keys, self._budget.room - need, fork)
+        checkpoint = self._take_or_fork(
+            match, job.prefix.keys, self._budget.cache_bytes - need, fork
+        )
         if is_own and checkpoint is not source:
             self._store.hand_down(source, checkpoint)
         return checkpoint

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from datetime import datetime
 
 from ds4.cache.inventory import StoredModel, delete_all, take_inventory
+from ds4.cli.console import aligned
 from ds4.cli.options import add_disk_folder
 from ds4.errors import Ds4Error
 from ds4.paths import checkpoint_folder
@@ -33,9 +34,7 @@ def _list(arguments: argparse.Namespace) -> None:
     with _file_errors("read"):
         stored = take_inventory(root)
     if rows := sorted(map(_describe, stored)):
-        widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
-        for row in (_HEADINGS, *rows):
-            print("  ".join(map(str.ljust, row, widths)).rstrip())
+        print(*aligned([_HEADINGS, *rows]), sep="\n")
     print(f"{_amount([size for model in stored for size in model.file_bytes])} in {root}")
 
 

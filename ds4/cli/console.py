@@ -1,9 +1,9 @@
-"""How a command starts a model, and how it ends."""
+"""What the commands share: starting a model, printing a table, and ending."""
 
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -40,3 +40,8 @@ def running(settings: Settings) -> Iterator["Service"]:
     service = start(settings)
     with always_closing(service.close):
         yield service
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

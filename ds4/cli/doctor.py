@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ds4.cli.console import running
+from ds4.cli.console import aligned, running
 from ds4.cli.log import show_log
 from ds4.cli.options import add_settings, read_settings
 from ds4.settings import Settings
 
 FORMAT = 1
-"""Of the JSON report. Adding a field does not change it."""
+"""The JSON report's version. Adding a field does not change it."""
 
 _MB = 1 << 20
 
@@ -98,9 +98,5 @@ def _speed(ratio: float | None) -> str:
     return "" if ratio is None else f"{ratio:.2f}x stock speed"
 
 
-def _table(title: str, rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    yield title
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-        yield f"  {'  '.join(cells)}".rstrip()
+def _table(title: str, rows: Sequence[Sequence[str]]) -> list[str]:
+    return [title, *(f"  {line}" for line in aligned(rows))]

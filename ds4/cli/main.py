@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     doctor.add_command(commands)
     chat.add_flags(parser)
     arguments = parser.parse_args(argv)
-    # A command's own defaults would silently replace the flags before it.
+    # Flags before a command would be silently overwritten by that command's defaults.
     if arguments.command and arguments.command != argv[0]:
         parser.error(f"flags go after the command: ds4 {arguments.command} ...")
     with as_command(parser.prog):

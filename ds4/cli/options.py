@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from functools import partial
 from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
@@ -39,11 +40,24 @@ def new_parser(program: str, description: str) -> argparse.ArgumentParser:
     return parser
 
 
+class _Flags:
+    """A section of --help."""
+
+    def __init__(self, parser: argparse.ArgumentParser, title: str) -> None:
+        self.add = parser.add_argument_group(title).add_argument
+
+    def count(self, names: str, least: int, help: str, unit: str = "N", **options: Any) -> None:
+        """Adds a flag for a whole number, and gives its help the default that Settings has."""
+        flag = self.add(*names.split(), type=whole_number(least), metavar=unit, **options)
+        default = getattr(_DEFAULTS, flag.dest)
+        flag.help = help if default is None else f"{help} (default: {default})"
+
+
 def add_settings(parser: argparse.ArgumentParser) -> None:
-    _add_model(parser.add_argument_group("model").add_argument)
-    _add_sampling(parser.add_argument_group("sampling, where a request does not say").add_argument)
-    _add_engine(parser.add_argument_group("engine").add_argument)
-    _add_checkpoints(parser.add_argument_group("checkpoints").add_argument)
+    _add_model(_Flags(parser, "model"))
+    _add_sampling(_Flags(parser, "sampling, where a request does not say (default: the model's)"))
+    _add_engine(_Flags(parser, "engine"))
+    _add_checkpoints(_Flags(parser, "checkpoints"))
     add_speculation(parser)
 
 
@@ -53,121 +67,53 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     return Settings(**{name: value for name, value in given.items() if value is not None})
 
 
-def _add_model(add: Callable[..., object]) -> None:
+def _add_model(flags: _Flags) -> None:
+    add, count = flags.add, flags.count
     add("-m", "--model", help="a folder or a Hugging Face name (default: one for this machine)")
     add("--trust-remote-code", action="store_true", help="run Python code that the model ships")
-    add(
-        "-c",
-        "--ctx",
-        dest="context",
-        type=whole_number(2),
-        metavar="N",
-        help="context in tokens (default: the model's own, as far as memory allows)",
-    )
-    add(
-        "-n",
-        "--tokens",
-        "--max-tokens",
-        dest="max_tokens",
-        type=whole_number(1),
-        metavar="N",
-        help="reply limit for requests that set none (default: the vendor's, or the context)",
-    )
+    count("-c --ctx", 2, "context in tokens (default: the model's, if it fits)", dest="context")
+    count("-n --tokens --max-tokens", 1, "reply limit where a request sets none", dest="max_tokens")
     add("--think", action="store_true", default=None, help="think unless told not to (default)")
     add("--nothink", dest="think", action="store_false", help="think only when a request asks")
-    add(
-        "--reasoning-budget",
-        type=whole_number(-1),
-        metavar="N",
-        help="thinking tokens for requests that set no budget (default: -1, no limit)",
-    )
+    count("--reasoning-budget", -1, "thinking tokens where a request sets none; -1 is no limit")
 
 
-def _add_sampling(add: Callable[..., object]) -> None:
-    """The names are llama-server's. Each default is the model's own setting."""
-    add("--temp", dest="temperature", type=number(0, 100), metavar="T", help="0 is greedy")
-    add("--top-p", type=number(0, 1), metavar="P", help="keep the likeliest tokens up to this sum")
-    add("--top-k", type=whole_number(0), metavar="K", help="keep the K likeliest; 0 keeps all")
-    add("--min-p", type=number(0, 1), metavar="P", help="drop tokens below P times the likeliest")
-    add(
-        "--repeat-penalty",
-        dest="repetition_penalty",
-        type=number(1e-6, 100),
-        metavar="X",
-        help="divides the logits of recent tokens; 1 is off",
-    )
-    add("--presence-penalty", type=number(-2, 2), metavar="X", help="for a token already used")
-    add("--frequency-penalty", type=number(-2, 2), metavar="X", help="for each earlier use")
+def _add_sampling(flags: _Flags) -> None:
+    """The names are llama-server's."""
+    add = partial(flags.add, metavar="X")
+    add("--temp", dest="temperature", type=number(0, 100), help="temperature; 0 is greedy")
+    add("--top-p", type=number(0, 1), help="keep the likeliest tokens up to this sum")
+    flags.count("--top-k", 0, "keep this many of the likeliest tokens; 0 keeps all")
+    add("--min-p", type=number(0, 1), help="drop tokens below X times the likeliest")
+    add("--repeat-penalty", dest="repetition_penalty", type=number(1e-6, 100), help="1 is off")
+    add("--presence-penalty", type=number(-2, 2), help="for a token that the reply has used")
+    add("--frequency-penalty", type=number(-2, 2), help="for each use of a token in the reply")
 
 
-def _add_engine(add: Callable[..., object]) -> None:
+def _add_engine(flags: _Flags) -> None:
+    add, count = flags.add, flags.count
     add("--kernels", choices=("auto", "off"), help="off runs stock MLX ops (default: auto)")
-    add(
-        "-t",
-        "--threads",
-        type=whole_number(1),
-        metavar="N",
-        help="threads for the CPU kernels (default: one per core)",
-    )
-    add(
-        "--max-batch",
-        type=whole_number(1),
-        metavar="N",
-        help=f"replies generated at once (default: {_DEFAULTS.max_batch})",
-    )
-    add(
-        "--prefill-chunk",
-        type=whole_number(1),
-        metavar="N",
-        help=f"most prompt tokens in one step (default: {_DEFAULTS.prefill_chunk})",
-    )
-    add(
-        "--step-timeout",
-        type=whole_number(1),
-        metavar="SECONDS",
-        help=f"fail requests when a step takes longer (default: {_DEFAULTS.step_timeout})",
-    )
-    add(
-        "--memory-mb",
-        type=whole_number(1),
-        metavar="MB",
-        help="budget for weights, live caches and checkpoints (default: by the machine)",
-    )
+    count("-t --threads", 1, "threads for the CPU kernels (default: one per core)")
+    count("--max-batch", 1, "replies generated at once")
+    count("--prefill-chunk", 1, "most prompt tokens in one step")
+    count("--step-timeout", 1, "fail requests when a step takes longer", "SECONDS")
+    count("--memory-mb", 1, "budget for weights and caches (default: by the machine)", "MB")
     add("--kv-bits", type=int, choices=(8, 4), help="quantize the KV cache (default: off)")
-    add(
-        "--no-wire",
-        dest="wire_memory",
-        action="store_false",
-        help="do not keep the model's memory resident on a Mac",
-    )
+    add("--no-wire", dest="wire_memory", action="store_false", help="let macOS page out weights")
     add("--trace", type=Path, metavar="FILE", help="append prompts and output as JSON lines")
 
 
-def _add_checkpoints(add: Callable[..., object]) -> None:
-    add(
-        "--checkpoint-mb",
-        type=whole_number(0),
-        metavar="MB",
-        help="memory for checkpoints; 0 keeps none (default: a share of the budget)",
-    )
+def _add_checkpoints(flags: _Flags) -> None:
+    add, count = flags.add, flags.count
+    count("--checkpoint-mb", 0, "their memory; 0 keeps none (default: part of the budget)", "MB")
     add(
         "--rebuild",
         choices=("background", "lazy"),
         help="prefill the next turn while idle, or only when it is asked for (default: background)",
     )
     add_disk_folder(add)
-    add(
-        "--kv-disk-space-mb",
-        type=whole_number(0),
-        metavar="MB",
-        help=f"disk space for checkpoints; 0 writes none (default: {_DEFAULTS.kv_disk_space_mb})",
-    )
-    add(
-        "--kv-cache-min-tokens",
-        type=whole_number(1),
-        metavar="N",
-        help=f"shortest prefix to keep on disk (default: {_DEFAULTS.kv_cache_min_tokens})",
-    )
+    count("--kv-disk-space-mb", 0, "their disk space; 0 writes none", "MB")
+    count("--kv-cache-min-tokens", 1, "shortest prefix to keep on disk")
     add(
         "--kv-disk-bits",
         type=int,

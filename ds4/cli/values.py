@@ -3,24 +3,20 @@
 import argparse
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from math import inf
 
 
-def whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        is_whole = text.removeprefix("-").isdecimal()
-        if is_whole and int(text) >= least and (most is None or int(text) <= most):
-            return int(text)
-        bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
-        raise argparse.ArgumentTypeError(f"needs a whole number {bounds}, not {text!r}")
-
-    return parse
-
-
-def number(least: float, most: float) -> Callable[[str], float]:
+def number(least: float, most: float = inf, kind: type[float] = float) -> Callable[[str], float]:
     def parse(text: str) -> float:
         with suppress(ValueError):
-            if least <= float(text) <= most:
-                return float(text)
-        raise argparse.ArgumentTypeError(f"needs a number from {least} to {most}, not {text!r}")
+            if least <= kind(text) <= most:
+                return kind(text)
+        noun = "a whole number" if kind is int else "a number"
+        bounds = f"of at least {least}" if most == inf else f"from {least} to {most}"
+        raise argparse.ArgumentTypeError(f"needs {noun} {bounds}, not {text!r}")
 
     return parse
+
+
+whole_number = partial(number, kind=int)

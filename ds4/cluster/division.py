@@ -11,7 +11,7 @@ from ds4.model.patching import intercept
 from ds4.model.source.source import ModelSource
 from ds4.settings import Parallel
 
-_COUNT_THEIR_CACHES = ("deepseek_v4", "deepseek_v41")
+_REFUSE_EXTRA_CACHE = ("deepseek_v4", "deepseek_v41")
 
 
 class _IndivisibleError(Exception):
@@ -45,7 +45,7 @@ def _cut_tensors(model: Any, group: mx.distributed.Group) -> None:
         if "heads" in name and isinstance(count, int)
     ]
     model.shard(group)
-    # Model files round the division down without a word. Some repeat a few KV heads instead.
+    # mlx-lm silently rounds a head count down. A KV head that all ranks repeat is fine.
     for module, name, whole in counts:
         own = getattr(module, name)
         repeated = own == 1 and group.size() % whole == 0
@@ -60,14 +60,14 @@ def _cut_layers(model: Any, group: mx.distributed.Group) -> None:
     if len(model.layers) < group.size():
         raise _IndivisibleError(f"it has too few layers ({len(model.layers)})")
     trunk.pipeline(group)
-    if group.rank() > 0 and model.model_type not in _COUNT_THEIR_CACHES:
+    if group.rank() > 0 and model.model_type not in _REFUSE_EXTRA_CACHE:
         intercept(model, _without_tied_send)
 
 
 def _without_tied_send(stock: Callable[..., Any], model: Any, tokens: Any, cache: Any) -> Any:
-    """mlx-lm ties a stage's send to the keys of its last cache, unless that is None.
+    """Ends the cache list with None, so that mlx-lm does not tie its send to the last keys.
 
-    Layer views and quantized caches have no keys, and Lockstep runs the send in any case.
+    Layer views and quantized caches have no `keys`, and Lockstep runs the send in any case.
     """
     return stock(model, tokens, cache=[*cache, None])
 

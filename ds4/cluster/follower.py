@@ -1,4 +1,4 @@
-"""A rank other than 0. It decides nothing, and holds its share of whatever rank 0 holds."""
+"""A rank other than 0. It repeats rank 0's passes and cache operations on its own share."""
 
 import logging
 import time
@@ -11,8 +11,8 @@ from ds4.cluster.link import BrokenClusterError, Link
 from ds4.cluster.share import RankRunner, find_together, prepare_together
 from ds4.errors import EngineError
 from ds4.model import device, memory
-from ds4.model.fit import memory_budget
 from ds4.model.forward.span import Span
+from ds4.model.memory import memory_budget
 from ds4.model.state.cache import Mark, SequenceCache
 from ds4.settings import Parallel, Settings
 
@@ -72,7 +72,7 @@ class Follower:
         except BrokenClusterError:
             raise
         except EngineError as error:
-            # Rank 0 knows, and will replace these caches.
+            # The step failed on rank 0 too, which will order these caches replaced.
             log.warning("A step failed: %s", error)
             return
         mx.async_eval([span.cache.arrays() for span in spans])
@@ -93,7 +93,7 @@ class Follower:
         return Mark(position, ()) if number is None else self.marks[number]
 
     def _calibrate(self) -> None:
-        # Rank 0 has just led the warm-up.
+        # Rank 0 has just ordered the warm-up passes, so the ops have seen every shape.
         self._runner.ops.calibrate(lambda: None)
         memory.wire()
 

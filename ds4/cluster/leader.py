@@ -1,4 +1,4 @@
-"""Rank 0, as the engine's host."""
+"""Rank 0: the engine's Host in a cluster."""
 
 import logging
 import math
@@ -24,9 +24,9 @@ from ds4.settings import Parallel, Settings
 
 log = logging.getLogger(__name__)
 
-SHORTEST_REST = 0.002
-LONGEST_REST = 0.05
-"""Seconds. A request to an idle cluster waits up to this long for the followers to wake."""
+_SHORTEST_REST_SECONDS = 0.002
+_LONGEST_REST_SECONDS = 0.05
+"""A request to an idle cluster waits up to this long for the followers to wake."""
 
 
 class Leader(Host):
@@ -56,14 +56,14 @@ class Leader(Host):
     def wait(self, mail: SimpleQueue[Message], seconds: float | None) -> Message:
         """A rank that waits in a collective spins, so the followers are told how long to sleep."""
         deadline = time.monotonic() + (math.inf if seconds is None else seconds)
-        rest = SHORTEST_REST
+        rest = _SHORTEST_REST_SECONDS
         while (left := deadline - time.monotonic()) > 0:
-            # The link remembers, and the server is told from there.
+            # The link records the failure, and its watcher thread stops the server.
             with suppress(BrokenClusterError):
-                self._orders.send("rest", min(rest, left), rest == LONGEST_REST)
+                self._orders.send("rest", min(rest, left), rest == _LONGEST_REST_SECONDS)
             with suppress(Empty):
                 return mail.get(timeout=min(rest, left))
-            rest = min(2 * rest, LONGEST_REST)
+            rest = min(2 * rest, _LONGEST_REST_SECONDS)
         raise Empty
 
     def dismiss(self) -> None:

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from ds4.errors import Ds4Error, EngineError
 
-_FRAME = 256
-"""Words in a message's first part, which gives its length. Most decode steps need no second."""
+_FRAME_WORDS = 256
+"""The size of a message's first frame, which starts with its length. Most fit in it."""
 
 
 class BrokenClusterError(EngineError):
@@ -37,7 +37,7 @@ class Link:
         """Returns the source's message on every rank. It is JSON, so it cannot carry code."""
         text = json.dumps(message, separators=(",", ":")).encode() if self.rank == source else b""
         body = np.frombuffer(text + b" " * (-len(text) % 4), np.int32)
-        first = self._sum(np.append(np.int32(len(body)), body[: _FRAME - 1]), _FRAME)
+        first = self._sum(np.append(np.int32(len(body)), body[: _FRAME_WORDS - 1]), _FRAME_WORDS)
         length, words = int(first[0]), first[1:]
         if length > len(words):
             words = np.append(words, self._sum(body[len(words) :], length - len(words)))
@@ -74,12 +74,12 @@ class Link:
         return str(failure) if failures.count(failure) == self.size else f"rank {rank}: {failure}"
 
     def _sum(self, words: NDArray[np.int32], size: int) -> NDArray[np.int32]:
-        # The ring reports a lost peer once, and leaves later calls waiting for ever.
+        # The ring backend reports a lost peer only once. A later call would wait for ever.
         if self.broken.is_set():
             raise BrokenClusterError(self.failure)
         padded = mx.array(np.pad(words, (0, size - len(words))))
         try:
-            # On the CPU alone: Metal ends a process whose GPU waits for some seconds.
+            # This runs on the CPU, because Metal ends a process whose GPU waits some seconds.
             total = all_sum(padded, group=self.group, stream=mx.cpu)
             mx.eval(total)
         except RuntimeError as error:

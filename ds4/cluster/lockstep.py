@@ -53,7 +53,7 @@ class _Chain:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        # Model files call these by name, so there is no other place to see them.
+        # mlx-lm's models call these functions directly, so they are replaced for the pass.
         functions = vars(mx.distributed)
         stock = {name: functions[name] for name in (*_SENDING, *_RECEIVING)}
         functions.update({name: partial(self._send, name, stock[name]) for name in _SENDING})
@@ -64,7 +64,7 @@ class _Chain:
             functions.update(stock)
 
     def start(self, logits: bool) -> None:
-        # Earlier stages may take many seconds, which is longer than Metal lets a GPU wait.
+        # The CPU waits for earlier stages, which may take longer than Metal lets a GPU wait.
         for array in self._received:
             mx.eval(array)
         mx.async_eval(self._last if logits else self._last_for_state)
@@ -74,7 +74,7 @@ class _Chain:
     ) -> mx.array:
         output = stock(mx.depends(x, self._last) if self._last else x, *args, **kwargs)
         self._last = [output]
-        # The gathers that end a pass serve only its logits.
+        # Only the logits need the gathers at a pass's end, so a pass without any skips them.
         if name != "all_gather":
             self._last_for_state = self._last
         return output

@@ -1,4 +1,4 @@
-"""Rank 0 counts only its own caches, so its budget is cut to what the tightest rank can match."""
+"""Lowers rank 0's budget so that no rank runs out, since only rank 0's caches are counted."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class RankMemory:
 
 
 def tightest(ranks: Sequence[RankMemory]) -> int:
-    """The bytes that the first rank may fill. The stages of a pipeline can fill at other rates."""
+    """The bytes that rank 0 may fill. In a pipeline, other ranks' caches may grow faster."""
     return min(int(rank.free_bytes / _ratio(rank.footprint, ranks[0].footprint)) for rank in ranks)
 
 

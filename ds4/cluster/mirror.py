@@ -1,4 +1,4 @@
-"""Rank 0's runner and caches, which note all that changes them for the followers to repeat.
+"""Rank 0's runner and caches, which record each change for the followers to repeat.
 
 An order is the name of a method of Follower, and its arguments. Caches and marks go by number.
 """
@@ -23,7 +23,7 @@ from ds4.model.state.cache import Mark, SequenceCache
 
 
 class Orders:
-    """They wait for the next pass or rest, so a step costs one message."""
+    """Queues orders until the next pass or rest, so that a step costs one message."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -42,19 +42,19 @@ class Orders:
         self._link.broadcast([*waiting, order])
 
     def number(self, thing: SequenceCache | Mark) -> int:
-        """Followers keep their part of it for as long as it lives here."""
+        """Its number in orders. When it is collected here, the followers free their parts."""
         if thing not in self._numbers:
             number = self._numbers[thing] = next(self._counter)
             weakref.finalize(thing, self._queue.append, ("free", number))
         return self._numbers[thing]
 
     def refer(self, mark: Mark) -> tuple[int, int | None]:
-        """A mark with no state is only its position."""
+        """How an order names a mark. One that holds no state needs only its position."""
         return mark.position, self._numbers[mark] if mark.states else None
 
     @contextmanager
     def muted(self) -> Iterator[None]:
-        """For the inner calls of an operation that followers repeat as a whole."""
+        """Drops the orders of inner calls, when followers repeat the outer call as a whole."""
         before, self._muted = self._muted, True
         try:
             yield
@@ -139,7 +139,7 @@ class MirroredRunner(RankRunner):
             with orders.muted():
                 step = self.run_pass(spans)
         except Exception:
-            # Their buffers now wait on collectives that no rank will run.
+            # These caches now depend on collectives that no rank will run, so they are reset.
             for span in spans:
                 assert isinstance(span.cache, MirroredCache)
                 span.cache.clear()

@@ -23,11 +23,11 @@ from ds4.settings import Parallel, Settings
 
 log = logging.getLogger(__name__)
 
-_LONGEST_FAREWELL = 5.0
-"""Seconds that rank 0 gives its last step. It may be waiting for a rank that is gone."""
+_LAST_STEP_SECONDS = 5.0
+"""How long rank 0's last step may take at shutdown. It may be waiting for a rank that is gone."""
 
-_LAST_WORDS = threading.Lock()
-"""Two threads may notice the same failure, and one tells of it."""
+_exiting = threading.Lock()
+"""Two threads may notice the same failure. Only the first prints it."""
 
 
 def join() -> Link | None:
@@ -42,7 +42,7 @@ def join() -> Link | None:
 def run_rank(
     link: Link, settings: Settings, way: Parallel, host: str, port: int, access: Access
 ) -> None:
-    # Python could not raise KeyboardInterrupt while start-up waits for another rank.
+    # Ctrl-C kills at start-up, as Python cannot run a handler while MLX waits for another rank.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         if link.rank == 0:
@@ -60,7 +60,7 @@ def _lead(
     with link.together(Ds4Error):
         settings, sock = for_cluster(settings), listen(host, port)
     leader = Leader(link, way)
-    farewell = threading.Timer(_LONGEST_FAREWELL, _abandon, ["the other ranks do not answer"])
+    deadline = threading.Timer(_LAST_STEP_SECONDS, _abandon, ["the other ranks do not answer"])
     try:
         service = start(settings, leader)
         with sock, always_closing(service.close):
@@ -68,10 +68,10 @@ def _lead(
             serve(service, sock, access)
             if link.broken.is_set():
                 _abandon(link.failure)
-            farewell.start()
+            deadline.start()
     finally:
         leader.dismiss()
-        farewell.cancel()
+        deadline.cancel()
 
 
 def _follow(link: Link, settings: Settings, way: Parallel) -> None:
@@ -79,9 +79,9 @@ def _follow(link: Link, settings: Settings, way: Parallel) -> None:
         pass  # Rank 0 checks its flags and opens its port here.
     follower = Follower(link, settings, way)
     try:
-        # Start-up has no time limit. It is over at the first rest.
+        # Start-up has no time limit. The first order to rest marks its end.
         if follower.follow(until="rest"):
-            # Ctrl-C reaches every rank on the launcher's machine, and rank 0 has replies to end.
+            # Ctrl-C reaches all ranks on one machine, but rank 0 needs the others to end replies.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             _watch(link, settings.step_timeout, lambda: _abandon(link.failure))
             follower.follow()
@@ -92,7 +92,7 @@ def _follow(link: Link, settings: Settings, way: Parallel) -> None:
 
 
 def _watch(link: Link, timeout: float, on_failure: Callable[[], None]) -> None:
-    """JACCL never reports a lost peer, and no backend reports one that has frozen."""
+    """Fails the link after a silence. JACCL never reports a lost peer, nor any backend a hang."""
 
     def watch() -> None:
         started = time.monotonic()
@@ -105,7 +105,7 @@ def _watch(link: Link, timeout: float, on_failure: Callable[[], None]) -> None:
 
 
 def _abandon(reason: str) -> NoReturn:
-    """An orderly exit would wait for MLX's threads, which wait for the missing rank."""
-    _LAST_WORDS.acquire()
+    """Exits at once. An orderly exit would wait for MLX's threads, which wait for a lost rank."""
+    _exiting.acquire()
     print(f"ds4-server: {reason}", file=sys.stderr, flush=True)
     os._exit(1)

@@ -1,4 +1,4 @@
-"""What every rank does at start-up: load its share, probe it, and compare notes."""
+"""What every rank does at start-up: check that all agree, then load and probe its share."""
 
 import hashlib
 import json
@@ -17,9 +17,9 @@ from ds4.cluster.lockstep import Lockstep
 from ds4.cluster.memory import RankMemory
 from ds4.errors import ModelError
 from ds4.kernels.ops import Ops
-from ds4.model.fit import MB, memory_budget
 from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span, Step
+from ds4.model.memory import MB, memory_budget
 from ds4.model.patching import intercept
 from ds4.model.prepare import Placement, PreparedModel, prepare_model
 from ds4.model.source.find import find_model

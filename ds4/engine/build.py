@@ -3,7 +3,6 @@
 import gc
 import logging
 import time
-from dataclasses import dataclass
 
 import mlx.core as mx
 
@@ -16,12 +15,12 @@ from ds4.engine.executor import Executor
 from ds4.engine.host import Host
 from ds4.engine.loop import StepLoop
 from ds4.engine.scheduler import Scheduler
+from ds4.engine.status import Profile
 from ds4.kernels.reference_sampling import Draw
-from ds4.kernels.verdict import Verdict
 from ds4.model import device, memory
-from ds4.model.fit import MB
 from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span
+from ds4.model.memory import MB
 from ds4.model.source.source import ModelSource
 from ds4.settings import Settings
 from ds4.speculate.loading import load_drafters
@@ -31,27 +30,13 @@ log = logging.getLogger(__name__)
 _WARM_UP = (1, 2, 3, 4)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Profile:
-    """What other threads may know of the loaded model."""
-
-    architecture: str
-    parameters: int
-    quantization: str | None
-    weight_bytes: int
-    vocabulary: int
-    context: int
-    kernels: str
-    verdicts: tuple[Verdict, ...]
-
-
 def build_loop(
     source: ModelSource, settings: Settings, host: Host | None = None
 ) -> tuple[StepLoop, Profile]:
     host = host or Host()
     device.borrow_cpu_stream()
     weights = weights_identity(source) if settings.kv_disk_space_mb else None
-    device.return_freed_memory()  # What loading the tokenizer left behind.
+    device.return_freed_memory()  # Loading the tokenizer leaves many freed pages.
     model, most_bytes = host.prepare(source, settings)
     runner = model.runner
     drafters = load_drafters(source, runner, settings)
@@ -61,7 +46,7 @@ def build_loop(
     context = budget.context(settings.context, source.context)
     log.info(
         "Memory: %.0f MB in all, %.0f MB of weights, %.0f MB for caches; context %d tokens",
-        *(size / MB for size in (budget.total, budget.weights, budget.room)),
+        *(size / MB for size in (budget.total_bytes, budget.weight_bytes, budget.cache_bytes)),
         context,
     )
     log.info("Batches: %s", runner.packing.value)
@@ -87,7 +72,7 @@ def build_loop(
 
 
 def release_thread() -> None:
-    """Free the model here, since its arrays belong to this thread's streams."""
+    """Frees the model and gives its memory back. Its arrays belong to this thread's streams."""
     gc.collect()
     mx.synchronize()
     mx.clear_cache()
@@ -97,7 +82,7 @@ def release_thread() -> None:
 
 
 def _warm_up(runner: Runner) -> float:
-    """Returns a first, low guess at the prefill rate."""
+    """Runs a first pass. Returns its tokens a second, as a low guess at the prefill rate."""
     started = time.perf_counter()
     logits = runner.forward([Span(runner.new_cache(), _WARM_UP)]).logits
     assert logits is not None

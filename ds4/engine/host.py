@@ -4,8 +4,8 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from ds4.kernels.verdict import Verdict
-from ds4.model.fit import memory_budget
 from ds4.model.forward.runner import Runner
+from ds4.model.memory import memory_budget
 from ds4.model.prepare import PreparedModel, prepare_model
 from ds4.model.source.find import find_model
 from ds4.model.source.source import ModelSource

@@ -10,7 +10,7 @@ from ds4.engine.sequence import Failure, Result
 from ds4.engine.status import Status
 from ds4.errors import EngineError
 from ds4.model import device
-from ds4.model.fit import MB
+from ds4.model.memory import MB
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +60,8 @@ class StepLoop:
         return Status(
             running=len(running),
             waiting=len(self.scheduler.waiting),
-            budget_bytes=self._budget.total,
-            weight_bytes=self._budget.weights,
+            budget_bytes=self._budget.total_bytes,
+            weight_bytes=self._budget.weight_bytes,
             live_bytes=sum(sequence.reserved_bytes for sequence in running),
             gpu_bytes=device.gpu_bytes(),
             forwarded_tokens=self._executor.forwarded_tokens,

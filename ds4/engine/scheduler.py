@@ -185,7 +185,7 @@ class Scheduler:
             + self._budget.drafting_bytes
         )
         others = sum(other.reserved_bytes for other in self.running if other is not sequence)
-        return self._budget.room - others - sequence.reserved_bytes
+        return self._budget.cache_bytes - others - sequence.reserved_bytes
 
     def _prefill(self, sequences: list[Sequence], seconds: float) -> list[Work]:
         """Divide one chunk, of about that many seconds, among the prompts being read."""

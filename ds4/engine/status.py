@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ds4.cache.messages import CacheStatus
+from ds4.kernels.verdict import Verdict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,3 +20,17 @@ class Status(CacheStatus):
     live_bytes: int = 0
     gpu_bytes: int | None = None
     """What MLX has allocated on the GPU. None without one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """The facts about the loaded model, which never change."""
+
+    architecture: str
+    parameters: int
+    quantization: str | None
+    weight_bytes: int
+    vocabulary: int
+    context: int
+    kernels: str
+    verdicts: tuple[Verdict, ...]

@@ -4,10 +4,13 @@ import logging
 import threading
 from dataclasses import dataclass
 
+from ds4.errors import ModelError
 from ds4.model import device
 from ds4.settings import Settings
 
 log = logging.getLogger(__name__)
+
+MB = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +38,19 @@ class Allowance:
 _allowances: dict[threading.Thread, Allowance] = {}
 """By the thread that runs the model."""
 _lock = threading.Lock()
+
+
+def memory_budget(settings: Settings) -> int:
+    """The most bytes that a model with these settings may take."""
+    return settings.memory_mb * MB if settings.memory_mb else device.usable_memory()
+
+
+def check_fit(name: str, weight_bytes: int, budget_bytes: int | None) -> None:
+    if budget_bytes is not None and weight_bytes >= budget_bytes:
+        raise ModelError(
+            f"{name} has {weight_bytes / MB:.0f} MB of weights, and the memory "
+            f"budget is {budget_bytes / MB:.0f} MB; raise --memory-mb or use a smaller model"
+        )
 
 
 def draw(most_bytes: int, weight_bytes: int, settings: Settings) -> Allowance:

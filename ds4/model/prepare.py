@@ -9,11 +9,11 @@ from mlx_lm.utils import get_total_parameters
 
 from ds4.kernels.ops import Ops
 from ds4.kernels.selection import select_ops
-from ds4.model.architectures.wide_experts import widen_experts
-from ds4.model.fit import check_fit, memory_budget
+from ds4.model.architectures.experts import widen_experts
 from ds4.model.forward.runner import Runner
 from ds4.model.install_kernels import install_kernels
 from ds4.model.loading import explained, load_module, quantization, weight_bytes
+from ds4.model.memory import check_fit, memory_budget
 from ds4.model.source.source import ModelSource
 from ds4.model.state.quantized import quantize_caches
 from ds4.settings import Settings
@@ -81,7 +81,7 @@ def prepare_model(
 
 def _adapt(module: nn.Module, name: str) -> str:
     """Changes to the weights go here. Returns the model's name, with any that affect its size."""
-    if mx.default_device() == mx.cpu and widen_experts(module):
+    if widen_experts(module):
         return f"{name}, with its experts in float32 as a CPU needs them,"
     return name
 

@@ -4,16 +4,17 @@ import logging
 import time
 
 from ds4.chat.format import ChatFormat
-from ds4.engine.build import Profile, build_loop, release_thread
+from ds4.engine.build import build_loop, release_thread
 from ds4.engine.engine import Engine
 from ds4.engine.host import Host
 from ds4.engine.loop import StepLoop
+from ds4.engine.status import Profile
 from ds4.model.architectures.deepseek_v4.chat import ALIASES
 from ds4.model.architectures.deepseek_v4.config import MODEL_TYPE as DEEPSEEK_V4
 from ds4.model.source.source import ModelSource
 from ds4.model.source.tokenizer import load_tokenizer
 from ds4.service.defaults import Defaults
-from ds4.service.info import ModelInfo, StopToken
+from ds4.service.info import ModelInfo
 from ds4.service.request_log import RequestLog
 from ds4.service.service import Service
 from ds4.settings import Settings
@@ -63,22 +64,13 @@ def _start_engine(source: ModelSource, settings: Settings, host: Host) -> tuple[
 
 def _describe(source: ModelSource, profile: Profile, chats: ChatFormat) -> ModelInfo:
     return ModelInfo(
+        **vars(profile),
         name=source.name,
         aliases=ALIASES if profile.architecture == DEEPSEEK_V4 else (),
         created=int(time.time()),
-        architecture=profile.architecture,
-        parameters=profile.parameters,
-        quantization=profile.quantization,
-        weight_bytes=profile.weight_bytes,
-        context=profile.context,
-        vocabulary=profile.vocabulary,
         thinks=chats.thinks,
         thinking=chats.thinker.summary,
         tool_format=chats.capabilities.tools.summary,
-        kernels=profile.kernels,
-        verdicts=profile.verdicts,
-        stop_tokens=tuple(
-            StopToken(token.id, token.text, token.sources) for token in chats.stop_ids.tokens
-        ),
+        stop_tokens=chats.stop_ids.tokens,
         stop_warnings=chats.stop_ids.warnings,
     )

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from ds4.errors import ModelError
 from ds4.model.architectures.heads.loading import attach_dflash, attach_mtp
-from ds4.model.fit import memory_budget
 from ds4.model.forward.runner import Runner
+from ds4.model.memory import memory_budget
 from ds4.model.prepare import prepare_model
 from ds4.model.source.config import head_kind
 from ds4.model.source.find import find_model

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import median
 
-from ds4.model.fit import MB
+from ds4.model.memory import MB
 
 ALLOWED_GROWTH = 8 * MB
 LEAST_SAMPLES = 9

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 
 import httpx2
 
-from ds4.model.fit import MB
+from ds4.model.memory import MB
 from scripts.soak.client import Client
 from scripts.soak.memory import ALLOWED_GROWTH, LEAST_SAMPLES, growth
 from scripts.soak.oracle import Oracle

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx2
 import psutil
 
-from ds4.model.fit import MB
+from ds4.model.memory import MB
 
 CONTEXT = 2048
 PATIENCE = 120

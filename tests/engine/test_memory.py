@@ -39,7 +39,7 @@ def test_replies_that_outgrow_memory_together_take_turns_and_stay_right(
     monkeypatch.setattr(scheduling, "_REPLY_ALLOWANCE", 8)
     driver = drive(config=WIDE, memory_mb=3)
     budget, scheduler = driver.loop._budget, driver.loop.scheduler
-    assert 2 * budget.sequence_bytes(250) <= budget.room < 2 * budget.sequence_bytes(270)
+    assert 2 * budget.sequence_bytes(250) <= budget.cache_bytes < 2 * budget.sequence_bytes(270)
     used, waited = [], []
 
     def measure(_):
@@ -54,7 +54,7 @@ def test_replies_that_outgrow_memory_together_take_turns_and_stay_right(
     driver.wait(*replies)
 
     assert waited[20] == 0 < max(waited)
-    assert max(used) <= budget.room
+    assert max(used) <= budget.cache_bytes
     for reply in replies:
         assert reply.ids == driver.run(reply.prompt, 40, **options).ids
         driver.assert_cold(reply)

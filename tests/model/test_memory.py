@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 
 from ds4.model import device, memory
-from ds4.model.fit import MB
+from ds4.model.memory import MB
 from tests.support.driving import WIDE, text
 
 PAGE = 16 << 10

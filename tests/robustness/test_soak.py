@@ -10,7 +10,7 @@ import httpx2
 import pytest
 
 from ds4.chat.conversation import Message
-from ds4.model.fit import MB
+from ds4.model.memory import MB
 from ds4.server.responses.store import ResponseStore
 from ds4.service.service import Service
 from ds4.service.startup import start

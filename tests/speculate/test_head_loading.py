@@ -83,7 +83,7 @@ def test_a_head_takes_a_quantized_targets_precision(tiny_model, tmp_path, build)
         (build_dflash, {"layer_types": ["sliding_attention"] * 2}, "no sliding_window"),
         (build_dflash, {"num_hidden_layers": 3}, "Missing 11 parameters"),
         (build_dflash, {"head_dim": None}, "head_dim"),
-        (build_dflash, {"dflash_config": "yes"}, "check its config.json"),
+        (build_dflash, {"dflash_config": "yes"}, "my-head/config.json describes"),
     ],
 )
 def test_a_misfit_is_refused(target, tmp_path, build, options, reason):

@@ -36,7 +36,7 @@ def _run(arguments: argparse.Namespace) -> None:
     system = (Message("system", arguments.system),) if arguments.system else ()
     chat = None if prompt is None else Chat((*system, Message("user", prompt)))
     generation = Generation(sampling=Sampling(seed=arguments.seed))
-    _show_slow_steps()
+    _show_warnings_and_slow_steps()
     if arguments.dump_tokens:
         if chat is None:
             raise Ds4Error("--dump-tokens needs a prompt: -p, --prompt-file or a pipe")
@@ -51,7 +51,7 @@ def _run(arguments: argparse.Namespace) -> None:
 
 
 def _read_prompt(arguments: argparse.Namespace) -> str | None:
-    """None asks for a chat."""
+    """None if there is no prompt and standard input is a terminal, which means a chat."""
     if arguments.prompt_file is not None:
         return read_prompt(arguments.prompt_file)
     typed, piped = arguments.prompt or "", ""
@@ -64,7 +64,7 @@ def _read_prompt(arguments: argparse.Namespace) -> str | None:
     return f"{piped.rstrip()}\n\n{typed}" if piped and typed else piped or typed
 
 
-def _show_slow_steps() -> None:
+def _show_warnings_and_slow_steps() -> None:
     show_log(logging.WARNING)
     if sys.stderr.isatty():
         for name in ("ds4.model.source.hub", "ds4.kernels.cpu.build"):

@@ -13,19 +13,19 @@ from ds4.service.service import Service
 
 
 @dataclass
-class Reply:
-    """As much as was shown."""
+class ShownReply:
+    """The part of a reply that reached the screen."""
 
     answer: str = ""
     began: bool = False
     interrupted: bool = False
 
 
-def stream_reply(service: Service, request: ChatRequest, screen: Screen) -> Reply:
-    reply = Reply()
+def stream_reply(service: Service, request: ChatRequest, screen: Screen) -> ShownReply:
+    reply = ShownReply()
     inbox: SimpleQueue[Event | None] = SimpleQueue()
 
-    # Unlike a KeyboardInterrupt, this cannot land where it would leave the request running.
+    # A KeyboardInterrupt could come between `submit` and `closing`, and leave the request running.
     def interrupt() -> None:
         reply.interrupted = True
         inbox.put(None)
@@ -40,7 +40,7 @@ def stream_reply(service: Service, request: ChatRequest, screen: Screen) -> Repl
     return reply
 
 
-def _show(inbox: SimpleQueue[Event | None], reply: Reply, screen: Screen) -> Finished | None:
+def _show(inbox: SimpleQueue[Event | None], reply: ShownReply, screen: Screen) -> Finished | None:
     while not reply.interrupted:
         match event := inbox.get():
             case Started():

@@ -70,7 +70,7 @@ class Screen:
             _write_out("\n")
 
     def note(self, text: str) -> None:
-        """A line for a person who is watching, and so not for a log."""
+        """Shows a line of status, but only on a terminal."""
         if sys.stderr.isatty():
             self._write_aside(f"{text}\n", _DIM)
 
@@ -88,7 +88,7 @@ class Screen:
             self._write_aside("\n\n", None)
 
     def _write_aside(self, text: str, style: Style | None) -> None:
-        # As a segment, so that rich neither wraps it nor expands its tabs.
+        # rich neither wraps a Segment nor expands its tabs.
         self._aside.print(Segments([Segment(text.translate(_HARMLESS), style)]), crop=False)
 
 

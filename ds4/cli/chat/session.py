@@ -95,13 +95,13 @@ class Session:
                 f"The context is full ({error}). Up recalls your message: {advice}."
             ) from error
         if reply.answer:
-            # Without its reasoning, which is also the history that the rebuild expects.
+            # The reasoning is left out, as the background rebuild expects.
             self._turns = (*turns, Message("assistant", reply.answer))
         elif reply.began:
             # Some templates refuse an assistant's message that has no answer.
             self._turns = turns
         if reply.interrupted:
-            # On a new line, as the terminal has echoed ^C.
+            # The terminal has echoed ^C, so the note starts a new line.
             self._screen.note(f"\nInterrupted{'' if reply.began else '; the message is left out'}.")
 
 
@@ -113,7 +113,7 @@ def _find_file(name: str) -> Path:
     with suppress(ValueError):
         if len(words := shlex.split(name)) == 1:
             names += words
-    # Unlike their pathlib twins, these accept any text.
+    # pathlib would raise on an unknown ~user or an overlong name.
     paths = [os.path.expanduser(name) for name in names]  # noqa: PTH111
     path = next(filter(os.path.exists, paths), paths[0])
     if os.path.exists(path) and not os.path.isfile(path):  # noqa: PTH110, PTH113

@@ -30,13 +30,13 @@ def loader_config(config: dict[str, Any]) -> dict[str, Any]:
     """The entries that mlx-lm's loader must see in place of those in config.json."""
     if config.get("model_type") != v4_config.MODEL_TYPE:
         return {}
-    # With no module named here, the loader reads each one's format off its tensors. That serves
-    # DeepSeek's FP4 and FP8, and mixed conversions whatever they call their modules.
+    # This names no module, so the loader infers each module's format from its tensors. That
+    # works for DeepSeek's FP4 and FP8, and for mixed conversions under any module names.
     return {"quantization": {"group_size": 32, "bits": 8}}
 
 
 def _bare_gpt2_weights(weights: dict[str, mx.array]) -> dict[str, mx.array]:
-    """mlx-lm knows GPT-2's names only as saved without the head, which repeats the embedding."""
+    """Renames a GPT-2 that was saved with its output head, which mlx-lm does not expect."""
     return {
         name.removeprefix("transformer."): array
         for name, array in weights.items()

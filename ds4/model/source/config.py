@@ -1,4 +1,4 @@
-"""Reading a model's JSON files, and what config.json says about the model."""
+"""Reads a model's text files, and interprets its config.json."""
 
 import json
 from pathlib import Path
@@ -100,5 +100,5 @@ def _yarn_length(section: dict[str, Any]) -> float:
 
 
 def _positive(value: Any) -> float:
-    """0 for all else, such as the -1 or 1e30 with which some configs say "no limit"."""
+    """The value if it is a plausible size, else 0. Some configs write "no limit" as -1 or 1e30."""
     return value if type(value) in (int, float) and 0 < value < 2**31 else 0

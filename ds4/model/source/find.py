@@ -1,4 +1,4 @@
-"""From the name that a user gives to a checked folder of model files."""
+"""Turns the name that a user gives into a checked ModelSource."""
 
 import os
 from dataclasses import replace

@@ -16,7 +16,7 @@ from huggingface_hub import (
 from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
 from ds4.errors import ModelError
-from ds4.model.fit import check_fit
+from ds4.model.memory import check_fit
 from ds4.model.source.config import check_config, head_kind, read_json
 from ds4.model.source.source import JSON_FILES, ModelSource
 from ds4.model.source.weight_files import INDEX, choose_weight_files, find_weight_files

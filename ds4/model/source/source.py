@@ -1,10 +1,9 @@
 """A model's files, read once."""
 
-import codecs
 import json
 import logging
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,8 +23,6 @@ JSON_FILES = (
     "added_tokens.json",
     "chat_template.json",
 )
-TEXT_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "chat_template.jinja")
-"""Only transformers reads these."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,11 +56,11 @@ class ModelSource:
         return context_length(self.config)
 
     @contextmanager
-    def clean_folder(self) -> Iterator[Path]:
-        """A temporary folder for mlx-lm and transformers, which read only from disk.
+    def clean_folder(self, texts: Collection[str] = ()) -> Iterator[Path]:
+        """A temporary folder for mlx-lm and transformers, which read only plain UTF-8 from disk.
 
-        They take only plain UTF-8, so it holds clean copies where needed, and links otherwise.
-        Of the weights it has only `weight_files`, as mlx-lm reads every model*.safetensors.
+        It has clean copies of the JSON files and of `texts`, and links to the rest. Of the
+        weights it has only `weight_files`, because mlx-lm reads every model*.safetensors.
         """
         with tempfile.TemporaryDirectory(prefix="ds4-") as scratch:
             # transformers files a model's own code under the name of its folder.
@@ -74,16 +71,11 @@ class ModelSource:
             for entry in self.path.iterdir():
                 if entry.name in self.files:
                     (folder / entry.name).write_text(json.dumps(self.files[entry.name]))
-                elif entry.name in TEXT_FILES and _has_byte_order_mark(entry):
+                elif entry.name in texts:
                     (folder / entry.name).write_text(read_text(entry), encoding="utf-8")
                 elif entry.suffix != ".safetensors":
                     (folder / entry.name).symlink_to(entry)
             yield folder
-
-
-def _has_byte_order_mark(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(3) == codecs.BOM_UTF8
 
 
 def _read_if_there(path: Path) -> dict[str, Any]:

@@ -12,16 +12,20 @@ from ds4.chat.tokenizer import CallParser, Tokenizer
 from ds4.errors import ModelError
 from ds4.model.architectures.deepseek_v4.chat import choose_template
 from ds4.model.architectures.deepseek_v4.config import MODEL_TYPE as DEEPSEEK_V4
-from ds4.model.source.config import read_json, read_text
-from ds4.model.source.source import TEXT_FILES, ModelSource
+from ds4.model.source.config import read_json
+from ds4.model.source.source import ModelSource
+
+_TEXT_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "chat_template.jinja")
 
 
 def load_tokenizer(source: ModelSource) -> Tokenizer:
     # The context is checked elsewhere, against the model's own limit.
     options = {"trust_remote_code": source.trusted, "model_max_length": sys.maxsize}
     try:
-        with source.clean_folder() as folder:
+        with source.clean_folder(_TEXT_FILES) as folder:
             tokenizer = _adapt(utils.load_tokenizer(folder, options), source)
+    except ModelError:
+        raise
     except Exception as error:  # The libraries raise every kind, bare Exception among them.
         raise _explain(source, error) from error
     # transformers makes up an empty vocabulary when the files are missing.
@@ -33,7 +37,7 @@ def load_tokenizer(source: ModelSource) -> Tokenizer:
 def _adapt(wrapper: Any, source: ModelSource) -> Tokenizer:
     inner = wrapper._tokenizer
     if isinstance(inner, TokenizersBackend) and type(inner).__module__.startswith("transformers."):
-        # What the backend was built from is never read again, and is larger than the backend.
+        # The backend was built from these. They are never read again, and are larger than it.
         for name in ("_vocab", "_merges"):
             vars(inner).pop(name, None)
     # Conversions of vision models may keep the template in their processor's file only.
@@ -100,13 +104,11 @@ def _trained_id(token: str, inner: Any, source: ModelSource) -> int | str:
 
 
 def _explain(source: ModelSource, error: Exception) -> ModelError:
-    """The libraries' errors name no file, so each file that they read is tried by itself."""
-    names = (*TEXT_FILES, "tokenizer.model", "tokenizer_config.json", "config.json")
+    """The libraries' errors name no file, so this parses the large ones to find a slip."""
+    names = (*_TEXT_FILES, "tokenizer.model", "tokenizer_config.json", "config.json")
     suspects = [name for name in names if (source.path / name).exists()]
-    for name in set(suspects).intersection(TEXT_FILES):
-        read_text(source.path / name)
-        if name.endswith(".json"):
-            read_json(source.path / name)
+    for name in {"tokenizer.json", "vocab.json"}.intersection(suspects):
+        read_json(source.path / name)
     cause = " ".join(str(error).split()) or type(error).__name__
     if "trust_remote_code" in cause:
         return ModelError(f"{source.path} has a tokenizer that runs only with --trust-remote-code")

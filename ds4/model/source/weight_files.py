@@ -62,13 +62,13 @@ def gguf_error(source: str) -> ModelError:
 
 
 def _indexed_files(index: Path) -> set[str]:
-    """Empty if the index is absent or broken, since the shards' names tell as much."""
+    """Empty if the index is absent or broken. The shards' own names then decide."""
     try:
         weight_map = read_json(index).get("weight_map")
     except ModelError:
         return set()
     files = set(map(str, weight_map.values())) if isinstance(weight_map, dict) else set()
-    # Like mlx-lm, do without what lies beside the model's own shards, such as a vision tower.
+    # As in mlx-lm, files beside the model's own shards, such as a vision tower, are left out.
     return {file for file in files if file.startswith("model")} or files
 
 

@@ -21,7 +21,7 @@ from ds4.model.architectures.deepseek_v4.rotation import Rotation
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    """Whose tokens a pass holds, once its batch and token axes are flattened."""
+    """Each sequence's range of rows in a flattened pass, and each row's position."""
 
     bounds: Sequence[tuple[int, int]]
     positions: mx.array
@@ -80,7 +80,7 @@ class Attention(Module):
         rows = self.rotation.apply(self.kv_norm(self.wkv(x))[:, None, None], layout.positions)
 
         mixed = self._mix(x, latent, queries, rows.reshape(1, 1, -1, size), layout, caches)
-        # The values were the keys, so they came with their positions turned in.
+        # The keys also serve as values, so the output carries their rotation, which is removed.
         mixed = self.rotation.undo(mixed[:, :, None], layout.positions)
         groups = mixed.reshape(x.shape[0], self.wo_a.weight.shape[0], -1).swapaxes(0, 1)
         return self.wo_b(self.wo_a(groups).swapaxes(0, 1).flatten(1)).reshape(shape)

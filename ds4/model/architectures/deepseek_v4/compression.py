@@ -1,4 +1,4 @@
-"""Pooling each group of tokens into one cached row."""
+"""Compresses each group of tokens into one cached row."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -22,7 +22,7 @@ class Compressor(Module):
         super().__init__()
         self.size = size
         self.rotation = Rotation(size, args.rotated, args.compressed_rope)
-        width = size * _reach(plan)
+        width = size * _groups_per_row(plan)
         self.wkv = Linear(args.hidden_size, width, bias=False)
         self.wgate = Linear(args.hidden_size, width, bias=False)
         self.ape = mx.zeros((plan.stride, width))
@@ -30,33 +30,33 @@ class Compressor(Module):
 
 
 def make_caches(plan: LayerPlan) -> tuple[RotatingKVCache, PooledCache]:
-    """The tail holds what the next row needs of earlier tokens, which makes it a plain window."""
-    return RotatingKVCache(plan.stride * _reach(plan)), PooledCache(plan.stride)
+    """A window of the tokens that the next compressed row needs (the tail), and those rows."""
+    return RotatingKVCache(plan.stride * _groups_per_row(plan)), PooledCache(plan.stride)
 
 
 class Pooling:
-    """A layer's compressors as one. Features pool apart, so theirs can lie side by side."""
+    """Runs a layer's compressors in one pass, which works as each feature is pooled alone."""
 
     def __init__(self, plan: LayerPlan, compressors: Sequence[Compressor]) -> None:
         self._plan = plan
         self._compressors = compressors
 
     def project(self, x: mx.array) -> tuple[mx.array, mx.array]:
-        """What each token offers to its groups, and how strongly."""
+        """Each token's values, and the gates that weigh them within its group."""
         return (
             self._join([compressor.wkv(x) for compressor in self._compressors]),
             self._join([compressor.wgate(x) for compressor in self._compressors]),
         )
 
-    def extend(self, tail: Any, cache: PooledCache, offers: mx.array, gates: mx.array) -> None:
+    def extend(self, tail: Any, cache: PooledCache, values: mx.array, gates: mx.array) -> None:
         """Take one sequence's next projections, [1, 1, tokens, width], and cache finished rows."""
-        tail.update_and_fetch(offers, gates)
+        tail.update_and_fetch(values, gates)
         first, last = cache.offset, tail.offset // self._plan.stride
         sizes = [compressor.size for compressor in self._compressors]
-        cache.reserve(last, (sizes[0], sum(sizes[1:])), offers.dtype)
+        cache.reserve(last, (sizes[0], sum(sizes[1:])), values.dtype)
         if last == first:
             return
-        pooled = self._pool(tail, first, last).astype(offers.dtype)[None, None]
+        pooled = self._pool(tail, first, last).astype(values.dtype)[None, None]
         parts = mx.split(pooled, list(accumulate(sizes[:-1])), axis=-1)
         for compressor, part, buffer in zip(
             self._compressors, parts, (cache.keys, cache.values), strict=False
@@ -75,11 +75,11 @@ class Pooling:
             oldest = tail.offset - rows.shape[0]
             return mx.unflatten(rows[start - oldest : last * stride - oldest], 0, (-1, stride))
 
-        offers = groups(tail.keys)
+        values = groups(tail.keys)
         gates = groups(tail.values) + self._join([part.ape for part in self._compressors])
         if overlaps:
-            offers, gates = _overlap(offers, first, 0), _overlap(gates, first, -mx.inf)
-        return (mx.softmax(gates, axis=1) * offers).sum(axis=1)
+            values, gates = _overlap(values, first, 0), _overlap(gates, first, -mx.inf)
+        return (mx.softmax(gates, axis=1) * values).sum(axis=1)
 
     def _join(self, parts: list[mx.array]) -> mx.array:
         if len(parts) == 1:
@@ -88,14 +88,13 @@ class Pooling:
         return mx.concatenate(halves, axis=-1).flatten(-2)
 
 
-def _reach(plan: LayerPlan) -> int:
-    """How many groups go into a row."""
+def _groups_per_row(plan: LayerPlan) -> int:
     return 2 if plan.sparse else 1
 
 
-def _overlap(groups: mx.array, first: int, nothing: float) -> mx.array:
+def _overlap(groups: mx.array, first: int, padding: float) -> mx.array:
     """A row takes the first half of the features from the group before, the rest from its own."""
     if first == 0:
-        groups = mx.pad(groups, [(1, 0), (0, 0), (0, 0)], constant_values=nothing)
+        groups = mx.pad(groups, [(1, 0), (0, 0), (0, 0)], constant_values=padding)
     ahead, own = mx.split(groups, 2, axis=-1)
     return mx.concatenate([ahead[:-1], own[1:]], axis=1)

@@ -34,7 +34,7 @@ class ModelArgs:
 
     plans: tuple[LayerPlan, ...]
     rotated: int
-    """How many of a head's last features carry its position."""
+    """How many of a head's last features get rotary positions."""
     window_rope: dict[str, Any]
     compressed_rope: dict[str, Any]
     vocab_size: int = 129280
@@ -102,7 +102,7 @@ def _ropes(config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if "main" in given and "compress" in given:
         return given["main"], given["compress"]
-    # Only the layers that see past their window are stretched.
+    # RoPE scaling applies only to the layers that attend beyond their window.
     return (
         {"rope_theta": config.get("rope_theta", 10000.0)},
         given | {"rope_theta": config.get("compress_rope_theta", 160000.0)},

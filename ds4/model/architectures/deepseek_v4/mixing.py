@@ -12,7 +12,7 @@ from ds4.model.architectures.deepseek_v4.fusion import fused
 
 _MOST_QUERIES = 128
 _MOST_SCORES = 1 << 25
-"""Queries go in blocks of about this many scores, so working memory does not follow the context."""
+"""Queries run in blocks of about this many scores, which bounds memory at any context."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ class Compressed:
     search: Search | None
 
 
-class _Seen(NamedTuple):
+class _Visible(NamedTuple):
     rows: mx.array
     """[count, size], or [tokens, count, size] if each token has its own."""
     mask: mx.array | None
@@ -49,7 +49,10 @@ def attend(
     compressed: Compressed | None,
     sinks: mx.array,
 ) -> mx.array:
-    """`position` is the first query's. `recent` ends with the last one's row, or is its ring."""
+    """`position` is the first query's. `recent` has the window's rows up to the last query.
+
+    They are in order, except that for a single query they may be the cache's ring buffer.
+    """
     total, heads, _ = queries.shape
     earlier = recent.shape[0] - total
     reach = window + (0 if compressed is None else (position + total) // compressed.stride)
@@ -57,43 +60,43 @@ def attend(
     outputs: list[mx.array] = []
     for start in range(0, total, step):
         block = slice(start, min(start + step, total))
-        seen = [_in_window(recent, earlier + block.start, earlier + block.stop, window)]
+        visible = [_in_window(recent, earlier + block.start, earlier + block.stop, window)]
         if compressed and position + block.stop >= compressed.stride:
-            seen.append(_in_compressed(compressed, position, block, outputs[-1:]))
-        outputs.append(_softmax_over(_after(queries[block], outputs[-1:]), seen, sinks))
+            visible.append(_in_compressed(compressed, position, block, outputs[-1:]))
+        outputs.append(_softmax_over(_after(queries[block], outputs[-1:]), visible, sinks))
     return mx.concatenate(outputs) if len(outputs) > 1 else outputs[0]
 
 
 def _after(array: mx.array, previous: list[mx.array]) -> mx.array:
-    """Left to itself, MLX may start every block before it finishes one, and hold all scores."""
+    """Makes `array` wait for the previous block, or MLX might hold all blocks' scores at once."""
     return mx.depends([array], previous)[0] if previous else array
 
 
-def _in_window(recent: mx.array, start: int, end: int, window: int) -> _Seen:
+def _in_window(recent: mx.array, start: int, end: int, window: int) -> _Visible:
     oldest = max(start - window + 1, 0)
     if end - start == 1:
-        return _Seen(recent[oldest:end], None)
+        return _Visible(recent[oldest:end], None)
     age = mx.arange(start, end)[:, None] - mx.arange(oldest, end)
-    return _Seen(recent[oldest:end], (age >= 0) & (age < window))
+    return _Visible(recent[oldest:end], (age >= 0) & (age < window))
 
 
 def _in_compressed(
     compressed: Compressed, position: int, block: slice, previous: list[mx.array]
-) -> _Seen:
+) -> _Visible:
     start, end = position + block.start, position + block.stop
     count, search = end // compressed.stride, compressed.search
     mask = None
     if (start + 1) // compressed.stride < count:
         mask = mx.arange(count) < (mx.arange(start + 1, end + 1) // compressed.stride)[:, None]
     if search is None or count <= search.count:
-        return _Seen(compressed.rows[:count], mask)
+        return _Visible(compressed.rows[:count], mask)
     matches = _after(search.queries[block], previous) @ search.keys[:count].T
     scores = (search.head_weights[block] @ _rectified(matches)).squeeze(1)
     if mask is not None:
         scores = mx.where(mask, scores, -mx.inf)
-    # Negated, so that of equal scores the earliest wins, however many rows there are.
+    # With negated scores the earliest row wins a tie, however many rows there are.
     chosen = mx.argpartition(-scores, search.count - 1)[:, : search.count]
-    return _Seen(
+    return _Visible(
         compressed.rows[chosen], None if mask is None else mx.take_along_axis(mask, chosen, axis=1)
     )
 
@@ -103,16 +106,16 @@ def _rectified(matches: mx.array) -> mx.array:
     return mx.maximum(matches, 0).astype(mx.float32)
 
 
-def _softmax_over(queries: mx.array, seen: list[_Seen], sinks: mx.array) -> mx.array:
-    """Joins scores and not rows, so that no step copies the cache."""
+def _softmax_over(queries: mx.array, visible: list[_Visible], sinks: mx.array) -> mx.array:
+    """One softmax over several sets of rows. Concatenating the rows would copy the cache."""
     scores = []
-    for rows, mask in seen:
+    for rows, mask in visible:
         part = queries @ rows.swapaxes(-1, -2)
         scores.append(part if mask is None else mx.where(mask[:, None], part, -mx.inf))
-    idle = mx.broadcast_to(sinks[:, None], (*queries.shape[:2], 1))
-    weights = mx.softmax(mx.concatenate([*scores, idle], axis=-1), axis=-1, precise=True)
+    sink_scores = mx.broadcast_to(sinks[:, None], (*queries.shape[:2], 1))
+    weights = mx.softmax(mx.concatenate([*scores, sink_scores], axis=-1), axis=-1, precise=True)
     output, start = None, 0
-    for rows, _ in seen:
+    for rows, _ in visible:
         share = weights[..., start : start + rows.shape[-2]] @ rows
         output, start = share if output is None else output + share, start + rows.shape[-2]
     assert output is not None

@@ -11,7 +11,7 @@ _YARN_OPTIONS = ("original_max_position_embeddings", "beta_fast", "beta_slow")
 
 
 class Rotation:
-    """Turns [batch, ..., tokens, size] in one op: the other features get an endless period."""
+    """Rotates [batch, ..., tokens, size] in one op. An infinite period leaves a feature as is."""
 
     def __init__(self, size: int, rotated: int, options: dict[str, Any]) -> None:
         still = mx.full(((size - rotated) // 2,), mx.inf)
@@ -40,7 +40,7 @@ def _periods(rotated: int, options: dict[str, Any]) -> mx.array:
         return base ** (mx.arange(0, rotated, 2) / rotated)
     if kind not in ("yarn", "deepseek_yarn"):
         raise ValueError(f"rope scaling of type {kind!r} is not supported")
-    # V4 takes YaRN's periods but not its gain.
+    # V4 uses YaRN's periods, but not its scaling of attention.
     known = {key: options[key] for key in _YARN_OPTIONS if key in options}
     periods: mx.array = YarnRoPE(
         rotated, base=base, scaling_factor=options["factor"], **known

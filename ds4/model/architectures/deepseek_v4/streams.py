@@ -41,6 +41,6 @@ def spread(streams: mx.array, output: mx.array, gains: mx.array, flows: mx.array
 
 @fused
 def _weighted_sum(weights: list[mx.array], values: list[mx.array]) -> mx.array:
-    """One kernel, which sums in float32 without ever storing the streams in it."""
+    """One kernel, which sums in float32 but never stores a float32 copy of the streams."""
     first, *rest = (weight * value for weight, value in zip(weights, values, strict=True))
     return sum(rest, first).astype(values[0].dtype)

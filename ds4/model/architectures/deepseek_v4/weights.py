@@ -1,16 +1,14 @@
-"""From the layouts that V4 is stored in to this model's parameters.
+"""Converts each layout in which V4 is published to this model's parameters.
 
 The names here are those of mlx-community's conversions, whose configs list modules by name.
 """
 
 import re
-from collections import defaultdict
 
 import mlx.core as mx
 
 from ds4.model.architectures.deepseek_v4.config import ModelArgs
-
-Weights = dict[str, mx.array]
+from ds4.model.architectures.experts import Weights, stack_experts
 
 _RENAMES = (
     (r"^model\.", ""),
@@ -31,7 +29,7 @@ _RENAMES = (
     (r"\.weight_scale_inv$", ".scale"),
     (r"^hc_head\.hc_", "hc_head."),
     (r"\.experts\.(gate_up_proj|down_proj)$", r".switch_mlp.\1.weight"),
-    # Saved back under DeepSeek's names, the attention's own norm takes the compressor's.
+    # When transformers saves under DeepSeek's names, it also shortens the attention's kv_norm.
     (r"\.attn\.norm\.", ".attn.kv_norm."),
     # DeepSeek
     (r"^embed\.", "embed_tokens."),
@@ -46,7 +44,6 @@ _RENAMES = (
     (r"^(?!lm_head\.)", "model."),
 )
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
-_EXPERT = re.compile(r"(.*)\.experts\.(\d+)\.(.*)")
 _PRECISE = re.compile(r"_hc\.|\.hc_head\.|\.ape$|\.attn_sink$|\.ffn\.gate\.")
 _FP8_BLOCK = 128
 _MX_GROUP = 32
@@ -55,7 +52,7 @@ _MX_GROUP = 32
 def convert(stored: Weights, args: ModelArgs) -> Weights:
     renamed = {_rename(name): array for name, array in stored.items()}
     weights = {name: array for name, array in renamed.items() if not _is_draft(name, args)}
-    weights = _stack_experts(weights, args.n_routed_experts)
+    weights = stack_experts(weights, args.n_routed_experts)
     for name in list(weights):
         owner, _, kind = name.rpartition(".")
         if kind == "scale" and f"{owner}.weight" in weights:
@@ -82,23 +79,8 @@ def _is_draft(name: str, args: ModelArgs) -> bool:
     return int(layer[1]) >= len(args.plans) if layer else name.startswith("model.mtp.")
 
 
-def _stack_experts(weights: Weights, count: int) -> Weights:
-    stacked: Weights = {}
-    loose: defaultdict[str, dict[int, mx.array]] = defaultdict(dict)
-    for name, array in weights.items():
-        if expert := _EXPERT.fullmatch(name):
-            loose[f"{expert[1]}.switch_mlp.{expert[3]}"][int(expert[2])] = array
-        else:
-            stacked[name] = array
-    for name, arrays in loose.items():
-        if set(arrays) != set(range(count)):
-            raise ValueError(f"Received {len(arrays)} experts for {name}, and expected {count}")
-        stacked[name] = mx.stack([arrays[index] for index in range(count)])
-    return stacked
-
-
 def _unblock(owner: str, codes: mx.array, scales: mx.array) -> Weights:
-    """DeepSeek's FP4 is MLX's mxfp4, and its FP8 is mxfp8 with wider blocks. Neither is rounded."""
+    """Relabels DeepSeek's FP4 as MLX's mxfp4, or its FP8 as mxfp8. No value changes."""
     rows, columns = codes.shape[-2:]
     is_fp4 = scales.shape[-2:] == (rows, 2 * columns // _MX_GROUP)
     if not is_fp4:
@@ -125,7 +107,7 @@ def _working_type(weights: Weights) -> mx.Dtype:
 
 
 def _cast(name: str, array: mx.array, dtype: mx.Dtype) -> mx.array:
-    """One norm left in float32 would widen every activation after it, and the cache too."""
+    """Casts to the working type, as one float32 norm would widen all later layers and caches."""
     if name.endswith(".tid2eid"):
         return array.astype(mx.int32)
     if not mx.issubdtype(array.dtype, mx.floating):

@@ -44,8 +44,8 @@ class DFlashHead(Module):
         return self.config.target_layer_ids
 
     def make_cache(self) -> list[Any]:
-        # Sliding layers keep all rows too. A ring would cost a plain target its draft trees, and
-        # its freedom to resume at any position.
+        # Sliding layers keep all rows too. With a ring buffer here, even a target that has only
+        # full attention could neither verify draft trees nor resume at any position.
         return [KVCache() for _ in self.layers]
 
     def fill(self, batch: Batch, tokens: mx.array, tapped: list[mx.array]) -> None:
@@ -59,7 +59,7 @@ class DFlashHead(Module):
     def denoise(self, cache: list[Any], token: int, depth: int) -> tuple[mx.array, mx.array]:
         """Hidden states and logits for `depth` places after `token`, which follows the cache."""
         config, trunk = self.config, self.target.trunk
-        # The whole block even for a short draft, since that is what it was trained on.
+        # Even a short draft runs the whole block, because the head was trained on whole blocks.
         block = mx.array([[token] + [config.mask_token_id] * (config.block_size - 1)])
         scale = config.input_embedding_scale * getattr(trunk, "embed_scale", 1.0)
         hidden = trunk.embed_tokens(block) * scale
@@ -86,7 +86,7 @@ class Selector(Module):
         """How many of a place's best tokens it chooses among."""
 
     def __call__(self, hidden: mx.array, token: int, shortlists: mx.array) -> mx.array:
-        """[place, choice at the place before, choice here]. Before the first is always `token`."""
+        """Scores as [place, candidate before it, candidate at it]. `token` precedes place 0."""
         before = mx.concatenate([mx.full(shortlists[:1].shape, token, mx.uint32), shortlists[:-1]])
         weighted = self.predecessor_codebook(before) * self.hidden_projection(hidden)[:, None]
         return mx.matmul(weighted, self.successor_codebook(shortlists).swapaxes(1, 2))
@@ -161,7 +161,7 @@ class _Convolutions(Module):
         self.kernel_projection = Linear(width, 2 * reach * self._groups, bias=False)
 
     def __call__(self, sublayer: Callable[[mx.array], mx.array], block: mx.array) -> mx.array:
-        # A row adds to the fixed kernels one term for each group of features.
+        # Each row's kernel is the fixed one plus its own term for each group of features.
         fixed = mx.unflatten(self.base_kernel, -1, (self._groups, -1))
         own = mx.unflatten(self.kernel_projection(block[0]), -1, (*fixed.shape[:-1], 1))
         kernels = (fixed + own).flatten(-2)

@@ -17,7 +17,7 @@ from ds4.model.source.source import ModelSource
 
 class Head(Protocol):
     source: ModelSource
-    """Its files, on which a stored cache depends as much as on the target's."""
+    """The head's files, which are part of the disk cache's key."""
 
     @property
     def taps(self) -> Sequence[int]:
@@ -32,7 +32,7 @@ class Head(Protocol):
 def keys_and_values(
     attention: Any, rope: Any, hidden: mx.array, offset: int | mx.array
 ) -> tuple[mx.array, mx.array]:
-    """Of a Qwen-style attention module, as [batch, heads, rows, size]."""
+    """Runs a Qwen-style attention module's projections. Returns [batch, heads, rows, size]."""
     shape = (-1, attention.k_norm.weight.size)
     keys = attention.k_norm(mx.unflatten(attention.k_proj(hidden), -1, shape))
     values = mx.unflatten(attention.v_proj(hidden), -1, shape)
@@ -62,7 +62,7 @@ class Scratch:
 
 @contextmanager
 def scratch(cache: KVCache, first: int) -> Iterator[Scratch]:
-    """Lends a draft the spare rows of a cache. Joining its rows on would copy the whole cache."""
+    """Lets a draft write past a cache's end for a while. Concatenating would copy the cache."""
     offset = cache.offset
     try:
         yield Scratch(cache, first)

@@ -1,6 +1,5 @@
-"""Building a head from its folder, and attaching it to its target's runner."""
+"""Builds a draft head from its files, and attaches it to its target's runner."""
 
-import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,21 +11,21 @@ from mlx.nn.layers.quantized import quantize
 from mlx_lm.utils import infer_quant_config
 
 from ds4.errors import ModelError
+from ds4.model.architectures.experts import Weights, widen_experts
 from ds4.model.architectures.heads import mtp_weights
 from ds4.model.architectures.heads.dflash import DFlashHead
 from ds4.model.architectures.heads.mtp import MtpHead
-from ds4.model.architectures.heads.mtp_weights import Weights
 from ds4.model.architectures.heads.target import MisfitError, Target
-from ds4.model.architectures.wide_experts import widen_experts
 from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span
 from ds4.model.install_kernels import install_kernels
+from ds4.model.loading import explained
 from ds4.model.source.config import head_kind
 from ds4.model.source.source import ModelSource
 
 
 def attach_mtp(source: ModelSource, runner: Runner) -> MtpHead:
-    """From a head's own folder, or from the `mtp.` weights in a whole model's."""
+    """Takes a head's own folder, or a whole model that has `mtp.` weights."""
     # Some converters put the head in a file of its own, beside the model's.
     files = sorted({*source.weight_files, *source.path.glob("*mtp*.safetensors")})
     source = replace(source, weight_files=tuple(files))
@@ -69,7 +68,7 @@ def attach_dflash(source: ModelSource, runner: Runner) -> DFlashHead:
 
 
 def _read(file: Path) -> tuple[Weights, dict[str, Any]]:
-    """Lazily, so that a whole model's file costs only its header."""
+    """Returns lazy arrays and the metadata, so a whole model's file costs only its header."""
     loaded: Any = mx.load(str(file), return_metadata=True)
     return loaded[0], loaded[1]
 
@@ -84,8 +83,7 @@ def _install(head: MtpHead | DFlashHead, weights: Weights, runner: Runner) -> No
     head.load_weights(list(weights.items()))
     # Mixing 16-bit types would promote the head, and its share of every cache, to 32 bits.
     head.set_dtype(head.target.dtype)
-    if mx.default_device() == mx.cpu:
-        widen_experts(head)
+    widen_experts(head)
     head.eval()
     mx.eval(head.parameters())
     install_kernels(head, runner.ops)
@@ -93,7 +91,7 @@ def _install(head: MtpHead | DFlashHead, weights: Weights, runner: Runner) -> No
 
 
 def _trial_cache(runner: Runner) -> list[Any]:
-    """For a first draft, so that a head which cannot run fails now and not in every request."""
+    """A cache for a trial draft, which makes a head that cannot run fail at load."""
     cache = runner.new_cache()
     runner.forward([Span(cache, (1, 2), 0)])
     return cache.head_layers
@@ -101,18 +99,10 @@ def _trial_cache(runner: Runner) -> list[Any]:
 
 @contextmanager
 def _refusing(source: ModelSource) -> Iterator[None]:
-    try:
-        yield
-    except ModelError:
-        raise
-    except MisfitError as error:
-        raise ModelError(
-            f"{source.name} cannot draft for this model: {error}; use a head that was made for it"
-        ) from error
-    except Exception as error:
-        # A bad config value or weight raises whatever it happens to cause.
-        detail = textwrap.shorten(str(error), 200, placeholder=" ...")
-        raise ModelError(
-            f"cannot build the draft head in {source.path} ({type(error).__name__}: {detail}); "
-            "check its config.json, or download it again"
-        ) from error
+    with explained(source):
+        try:
+            yield
+        except MisfitError as error:
+            raise ModelError(
+                f"{source.name} cannot draft for this model: {error}; use a head made for it"
+            ) from error

@@ -75,7 +75,7 @@ class MtpHead(Module):
         """
         rows, latest = cache
         hidden, chain = latest[0], [mx.array([token], mx.uint32)]
-        # Row 0 only keeps rows in step with positions: no hidden state comes before it.
+        # Row 0 is skipped. No hidden state precedes it, and it only aligns rows with positions.
         with scratch(rows, first=1) as spare:
             for step in range(depth):
                 hidden = self.norm(self.layers[0](self._join(chain[-1][None], hidden), None, spare))

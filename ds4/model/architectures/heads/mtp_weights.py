@@ -1,14 +1,13 @@
-"""From the layouts in which MTP heads are published to the one that `MtpHead` has."""
+"""Converts each layout in which MTP heads are published to the parameters of `MtpHead`."""
 
 import re
-from collections import defaultdict
+from collections.abc import Iterator
 
 import mlx.core as mx
 
-Weights = dict[str, mx.array]
+from ds4.model.architectures.experts import Weights, stack_experts
 
 _IN_MODEL = re.compile(r"(?:^|\.)mtp\.(.+)")
-_ONE_EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(.+)")
 _ALL_EXPERTS = re.compile(r"(.+)\.experts\.(gate_up_proj|down_proj)(?:_(scales|biases))?")
 
 
@@ -19,35 +18,28 @@ def within_model(weights: Weights) -> Weights:
 
 def convert(weights: Weights, original: bool) -> Weights:
     """`original`: whether the files say that they are not a conversion for MLX."""
-    # Qwen stores a norm's gain less 1, and some converters leave a head so. This norm tells:
-    # its gains are all below 1.
-    telling = weights.get("pre_fc_norm_embedding.weight")
-    if original or (telling is not None and bool(telling.mean() < 0)):
+    # Qwen stores each norm's gain minus 1, and some converters do not add it back in the head.
+    # This norm's true gains are all below 1, so a negative mean shows that they did not.
+    gains = weights.get("pre_fc_norm_embedding.weight")
+    if original or (gains is not None and bool(gains.mean() < 0)):
         weights = {
             name: array.astype(mx.float32) + 1 if _is_gain(name) else array
             for name, array in weights.items()
         }
-    return _stack_experts(weights)
+    return stack_experts(dict(_split_fused_experts(weights)))
 
 
 def _is_gain(name: str) -> bool:
     return "norm" in name and name.endswith(".weight")
 
 
-def _stack_experts(weights: Weights) -> Weights:
-    stacked: Weights = {}
-    loose: dict[str, dict[int, mx.array]] = defaultdict(dict)
+def _split_fused_experts(weights: Weights) -> Iterator[tuple[str, mx.array]]:
     for name, array in weights.items():
-        if found := _ONE_EXPERT.fullmatch(name):
-            loose[f"{found[1]}.switch_mlp.{found[3]}"][int(found[2])] = array
-        elif found := _ALL_EXPERTS.fullmatch(name):
+        if found := _ALL_EXPERTS.fullmatch(name):
             projections = found[2].removesuffix("_proj").split("_")
             parts = mx.split(array, len(projections), axis=-2)
             for projection, part in zip(projections, parts, strict=True):
                 name = f"{found[1]}.switch_mlp.{projection}_proj.{found[3] or 'weight'}"
-                stacked[name] = mx.contiguous(part)
+                yield name, mx.contiguous(part)
         else:
-            stacked[name] = array
-    for name, experts in loose.items():
-        stacked[name] = mx.stack([experts[number] for number in sorted(experts)])
-    return stacked
+            yield name, array
