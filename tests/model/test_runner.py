@@ -23,7 +23,7 @@ class Bench:
         self.cold = [cold_distributions(folder, text) for text in TEXTS]
 
     def advance(self, caches, counts, stops=()):
-        """Feeds each cache the next tokens of its text, and checks the last row of each."""
+        """Gives each cache the next tokens of its text, and checks the last row of each."""
         spans = [
             Span(cache, text[cache.length : cache.length + count], 1, stops)
             for cache, text, count in zip(caches, TEXTS, counts, strict=False)

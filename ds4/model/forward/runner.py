@@ -109,7 +109,11 @@ class Runner:
         return self.packing is not Packing.NONE
 
     def _cuts(self, span: Span) -> list[int]:
-        """Where a span must be cut into separate passes."""
+        """Where a span must be cut into separate passes.
+
+        That is at marks which one pass cannot give, and before the rows that need logits if the
+        output head would otherwise run on all of a long span.
+        """
         cuts = set(span.stops if span.cache.stateful and not self.captures else ())
         if not (self._packs and self._hooks.picks_rows) and len(span) > LONGEST_PACKED:
             cuts.add(len(span) - span.logits)

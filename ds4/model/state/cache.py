@@ -62,14 +62,14 @@ class Footprint:
 
 
 class SequenceCache:
-    """Has one owner at a time, on the MLX thread."""
+    """All that the layers hold for one sequence. It has one owner at a time, on the MLX thread."""
 
     def __init__(self, make_layers: _MakeLayers, ops: Ops, make_head: _MakeLayers = list) -> None:
         self._blank: Callable[[], SequenceCache]
         self._blank = partial(SequenceCache, make_layers, ops, make_head)
         self.layers = make_layers()
         self.head_layers = make_head()
-        """A draft head's, which the model never sees."""
+        """The layer caches of a draft head. The model never sees them."""
         self.length = 0
         self.marks: dict[int, Mark] = {}
         self.recurrent = RecurrentState(

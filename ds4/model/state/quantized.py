@@ -15,20 +15,21 @@ GROUP = 32
 """Values that share a scale and a bias."""
 
 _MOST_QUERIES = 16
-"""With more, it pays to unpack the rows for the fused kernel, which also holds no scores."""
+"""With more query rows, it is faster and takes less memory to unpack for MLX's fused attention."""
 
 Packed = Sequence[mx.array]
 """Codes, scales and biases."""
 
 
 class QuantizedCache:
-    """To a model it is a KVCache that rounds, so attention of any kind can read it.
+    """Acts as a KVCache that rounds its rows, so attention of any kind can read it.
 
-    That unpacks every row at each step. Routed attention calls `attend` instead.
+    Read that way, it unpacks every row at each step. Routed attention calls `attend`, which does
+    not.
     """
 
     def __init__(self, bits: int) -> None:
-        # Held, not inherited: a cache with `bits` makes models expect codes.
+        # A subclass would have a `bits` attribute, and models would then expect packed codes.
         self.packed: Any = QuantizedKVCache(GROUP, bits)
         self.make_mask = self.packed.make_mask
 
@@ -41,7 +42,7 @@ class QuantizedCache:
         return self._unpack(packed_keys), self._unpack(packed_values)
 
     def append(self, keys: mx.array, values: mx.array) -> tuple[Packed, Packed]:
-        """Returns all live rows."""
+        """Adds the rows, and returns all the live keys and values in packed form."""
         for size in (keys.shape[-1], values.shape[-1]):
             if size == 0 or size % GROUP:
                 raise ValueError(f"it caches rows of {size} values, not a multiple of {GROUP}")
@@ -101,7 +102,7 @@ def quantize_caches(model: Any, bits: int, name: str) -> None:
 
 
 def finely_quantized(empty: Sequence[Any]) -> list[Any]:
-    """These caches, with 8 bits in those that are quantized at all."""
+    """Returns these caches, with each quantized one replaced by an 8-bit one."""
     return [_quantized(cache, QuantizedCache, 8) for cache in empty]
 
 

@@ -25,7 +25,7 @@ class Snapshot:
 
 
 class Snapshots:
-    """Works, on the MLX thread, for every cache that is laid out like `sample`."""
+    """Converts caches that are laid out like `sample`. Call it on the MLX thread."""
 
     def __init__(self, sample: SequenceCache, ops: Ops, lossy: bool) -> None:
         """The sample must have seen a token. With `lossy`, floating-point rows keep 8 bits."""
@@ -56,7 +56,7 @@ class Snapshots:
         return _to_host(layers, 0)
 
     def join_rows(self, snapshots: Sequence[Snapshot], bounds: Sequence[int]) -> Snapshot:
-        """Each is cut to the tokens between its two bounds, and emptied. Any thread may call."""
+        """Joins the rows that each has between its two bounds, and empties it. Needs no MLX."""
         joined = Snapshot(snapshots[0].layers)
         for name in list(snapshots[0].arrays):
             stride = self._strides[int(name.partition(".")[0])]
@@ -68,7 +68,7 @@ class Snapshots:
         return joined
 
     def state(self, cache: SequenceCache, position: int, first: int, nbytes: int) -> Snapshot:
-        """The stateful layers from `first` on, until they hold `nbytes`, at a resumable point."""
+        """The stateful layers at a resumable position, from layer `first` until `nbytes` is met."""
         mark = cache.marks.get(position)
         states: list[State] = []
         for layer in range(first, self.states):
