@@ -1,5 +1,6 @@
 """Recurrent state in batches: results equal mlx-lm's, and work does not grow with streams."""
 
+import gc
 import re
 from functools import cache
 
@@ -135,6 +136,12 @@ def test_recurrent_layers_add_no_op_for_a_stream(architecture, overrides):
     assert added(3) == added(5)
 
 
+def baseline_bytes():
+    """Frees the garbage of earlier tests first, or it could be freed during the measurement."""
+    gc.collect()
+    return held_bytes()
+
+
 def held_bytes():
     mx.synchronize()
     return mx.get_active_memory()
@@ -143,7 +150,7 @@ def held_bytes():
 @pytest.mark.parametrize("leaving", ["compact", "mark", "fork", "left behind"])
 def test_what_leaves_a_batch_keeps_no_other_sequence_alive(leaving):
     runner = runner_for("mamba2", state_size=256)
-    before = held_bytes()
+    before = baseline_bytes()
     kept, *others = decoding(runner, 6)
     size = kept.nbytes
     assert size == runner.footprint.mark_bytes(3)
@@ -187,7 +194,7 @@ def test_replay_frees_the_length_of_a_draft_from_the_size_of_the_state():
 
 def test_merged_projections_hold_no_weight_twice():
     module = hybrids.build("qwen3_5", hidden_size=512)
-    before = held_bytes()
+    before = baseline_bytes()
     install_kernels(module, Ops())
     assert held_bytes() - before < module.layers[0].linear_attn.in_proj_z.weight.nbytes / 2
     runner = Runner(module, Ops())
