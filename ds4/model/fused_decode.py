@@ -62,10 +62,13 @@ class _FusedLayer:
         layer, following = self._layer, self.following
         # The model may change the hidden state between two layers, so its identity is checked.
         normed = prepared[1] if prepared and prepared[0] is x else self._norm_input(x)
-        x, normed = self._add_mixed(x, layer.mixer(normed, mask, cache))
+        after = layer.output_norms
+        term = layer.mixer(normed, mask, cache)
+        x, normed = self._add_mixed(x, after[0](term) if after else term)
+        term = after[1](layer.mlp(normed)) if after else layer.mlp(normed)
         if following is None:
-            return x + layer.mlp(normed)
-        following._prepared = following._add_input(x, layer.mlp(normed))
+            return x + term
+        following._prepared = following._add_input(x, term)
         return following._prepared[0]
 
 

@@ -86,7 +86,7 @@ def _block(module: Any, ops: Ops) -> Callable[..., mx.array] | None:
     """Each op has a fixed cost that rivals a small layer's work, so a block runs as only two."""
     layer = recognition.residual_layer(module)
     attention = recognition.attention(layer.mixer) if layer else None
-    if layer is None or attention is None or attention.gated:
+    if layer is None or attention is None or attention.gated or layer.output_norms:
         return None
     parts: dict[str, Any] = {
         "attention_norm": layer.mixer_norm,

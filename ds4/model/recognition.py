@@ -21,6 +21,17 @@ from ds4.kernels.layers import Norm
 
 _ATTEND = "scaled_dot_product_attention"
 
+_PRE_NORM_LAYER = (
+    "input_layernorm operator_norm",
+    "self_attn linear_attn conv",
+    "post_attention_layernorm ffn_norm",
+    "mlp feed_forward",
+)
+_SANDWICH_LAYER = (
+    *("input_layernorm", "self_attn", "pre_feedforward_layernorm", "mlp"),
+    *("post_attention_layernorm", "post_feedforward_layernorm"),
+)
+
 _Found = TypeVar("_Found")
 
 
@@ -41,6 +52,8 @@ class ResidualLayer:
     mixer: Any
     mlp_norm: Norm
     mlp: Any
+    output_norms: tuple[Any, ...]
+    """Empty, or the modules that norm the mixer's and the MLP's outputs before they are added."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -116,31 +129,28 @@ def gated_mlp(module: Any) -> GatedMlp | None:
 
 @_or_none
 def residual_layer(module: Any) -> ResidualLayer | None:
-    names = _children(
-        module,
-        "input_layernorm operator_norm",
-        "self_attn linear_attn conv",
-        "post_attention_layernorm ffn_norm",
-        "mlp feed_forward",
-    )
+    names = _children(module, *_PRE_NORM_LAYER) or _children(module, *_SANDWICH_LAYER)
     if names is None:
         return None
     children = [module[name] for name in names]
-    mixer_norm, mlp_norm = map(rms_norm, children[::2])
+    mixer_norm, mlp_norm = rms_norm(children[0]), rms_norm(children[2])
     if not (mixer_norm and mlp_norm and _mixes(module) and _mixes(children[1])):
         return None
-    layer = ResidualLayer(mixer_norm, children[1], mlp_norm, children[3])
-    first, mix, second, mlp = map(_stand_in, range(4))
+    first, mix, second, mlp, *after = map(_stand_in, range(len(names)))
     given = object(), object()
 
     def mixer(x: mx.array, mask: Any = None, cache: Any = None) -> mx.array | None:
         return mix(x) if (mask, cache) == given else None
 
-    # Some layers clip or widen their sums only in 16 bits, so the probe takes the model's type.
-    x = (_samples(8) / 64).astype(layer.mlp_norm.weight.dtype)
-    actual = _with(module, zip(names, (first, mixer, second, mlp), strict=True))(x, *given)
-    hidden = x + mix(first(x))
-    return layer if _same(actual, hidden + mlp(second(hidden))) else None
+    # Some layers clip or widen their sums only in float16, so the probe has the model's type,
+    # and values whose sums overflow it.
+    x = mx.clip(_samples(8), -60_000, 60_000).astype(mlp_norm.weight.dtype)
+    actual = _with(module, zip(names, (first, mixer, second, mlp, *after), strict=True))(x, *given)
+    after_mixer, after_mlp = after or (mx.array, mx.array)
+    hidden = x + after_mixer(mix(first(x)))
+    if not _same(actual, hidden + after_mlp(mlp(second(hidden)))):
+        return None
+    return ResidualLayer(mixer_norm, children[1], mlp_norm, children[3], tuple(children[4:]))
 
 
 @_or_none
@@ -247,4 +257,4 @@ def _samples(width: int) -> mx.array:
 
 
 def _same(actual: mx.array, expected: mx.array) -> bool:
-    return actual.dtype == expected.dtype and bool(mx.array_equal(actual, expected))
+    return actual.dtype == expected.dtype and bool(mx.array_equal(actual, expected, equal_nan=True))

@@ -107,7 +107,7 @@ def test_a_lone_stream_fuses_every_residual_but_the_last(ops):
 
 
 def test_gemmas_norms_and_windows(ops):
-    assert_fusing_keeps_the_logits(randomised(gemma3_text, "gemma3_text"), ops, 0, 4)
+    assert_fusing_keeps_the_logits(randomised(gemma3_text, "gemma3_text"), ops, 7, 4)
 
 
 def test_layers_with_different_rotations_do_not_share_angles(ops):

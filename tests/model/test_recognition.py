@@ -3,7 +3,7 @@
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from mlx_lm.models import llama
+from mlx_lm.models import gemma3_text, llama
 from mlx_lm.models.base import scaled_dot_product_attention
 
 from ds4.model import recognition
@@ -78,6 +78,13 @@ def test_attention(change):
         assert found is None
     else:
         assert (found.scale, found.head_size, found.gated) == (0.3, 16, False)
+
+
+@pytest.mark.parametrize(("dtype", "recognised"), [(mx.bfloat16, True), (mx.float16, False)])
+def test_gemma_clips_its_residuals_only_in_float16(dtype, recognised):
+    layer = gemma3_text.TransformerBlock(gemma3_text.ModelArgs("gemma3_text", 32, 1, 32), 0)
+    layer.set_dtype(dtype)
+    assert (recognition.residual_layer(layer) is not None) == recognised
 
 
 def test_a_module_with_another_child_is_left_alone():
