@@ -6,6 +6,7 @@ import threading
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, cast
 
 from ds4.chat.conversation import Chat, Message, Role
@@ -141,6 +142,7 @@ def load(
     context: int | None = None,
     memory_mb: int | None = None,
     trust_remote_code: bool = False,
+    chat_template: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Load a folder or a Hugging Face name. None is the default model for this machine."""
     # Imported late, so that importing ds4 does not load MLX.
@@ -153,6 +155,7 @@ def load(
         context=checked("context", _plain(context)),
         memory_mb=int(checked("memory_mb", _plain(memory_mb)) or 0) or None,
         trust_remote_code=bool(checked("trust_remote_code", _switch(trust_remote_code))),
+        chat_template=None if chat_template is None else Path(chat_template),
     )
     return Model(start(settings))
 

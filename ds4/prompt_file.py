@@ -3,8 +3,6 @@
 import re
 from pathlib import Path
 
-import chardet
-
 from ds4.errors import Ds4Error
 
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
@@ -24,6 +22,8 @@ def read_prompt(path: Path) -> str:
 
 def decode_prompt(data: bytes, source: str) -> str:
     """Returns the text with Unix line ends. `source` names the file or pipe in errors."""
+    import chardet  # Imported late, since it would slow the start of every command.
+
     found = chardet.detect(data, include_encodings=_UNICODE, no_match_encoding="utf-8")
     encoding = found["encoding"] or "utf-8"
     try:

@@ -108,3 +108,5 @@ class Settings:
     """None stores rows as they are."""
     speculation: Speculation = Speculation()
     trace: Path | None = None
+    chat_template: Path | None = None
+    """A Jinja file that replaces the model's own chat template."""

@@ -105,6 +105,7 @@ def _loading_flags(parser: argparse.ArgumentParser) -> list[argparse.Action]:
         add("-t", "--threads", type=_at_least(1, int), metavar="N"),
         add("--prefill-chunk", type=_at_least(1, int), metavar="N"),
         add("--trust-remote-code", action="store_const", const=True),
+        add("--chat-template", type=Path, metavar="FILE"),
     ]
 
 

@@ -20,6 +20,7 @@ from ds4.chat.prompt.capabilities import learn_capabilities
 from ds4.chat.prompt.escaping import Escaper
 from ds4.chat.prompt.plan import Prompt, ReplyPlan
 from ds4.chat.prompt.rendering import Opening, Renderer, Rendering
+from ds4.chat.prompt.repairs import Repairs
 from ds4.chat.prompt.replay import CallMemory
 from ds4.chat.prompt.template import CHATML_END, Template
 from ds4.chat.tokenizer import Tokenizer, whole_characters
@@ -36,16 +37,16 @@ class ChatFormat:
         vocabulary: int,
         think: bool,
         context: int | None = None,
-        template_source: str | None = None,
+        template: Template | None = None,
         clock: Callable[[], datetime] = datetime.now,
     ) -> None:
         """`vocabulary` is the width of the logits, and `think` the default for requests.
 
-        A prompt far past `context` is refused before all of it is tokenized. `template_source`
+        A prompt far past `context` is refused before all of it is tokenized. `template`
         replaces the model's own chat template.
         """
         self._tokenizer, self._vocabulary, self._context = tokenizer, vocabulary, context
-        self.template = template = Template(tokenizer, template_source)
+        self.template = template = template or Template(tokenizer)
         self.thinker = thinker = find_thinker(template, tokenizer)
         self.capabilities = capabilities = learn_capabilities(template, tokenizer, thinker)
         spellings = control_spellings(tokenizer, template, thinker.style, capabilities)
@@ -64,7 +65,14 @@ class ChatFormat:
             call_ending = call_ending.partition(stop.text)[0] if stop.text else call_ending
         self._memory = CallMemory(tokenizer, escaper)
         renderer = Renderer(
-            template, thinker, capabilities, escaper, self._memory, call_token, call_ending
+            template,
+            thinker,
+            capabilities,
+            Repairs(template, capabilities),
+            escaper,
+            self._memory,
+            call_token,
+            call_ending,
         )
         self._rules = RuleMaker(
             tokenizer, thinker, capabilities, escaper, self.stop_ids, vocabulary

@@ -71,6 +71,7 @@ def _add_model(flags: _Flags) -> None:
     add, count = flags.add, flags.count
     add("-m", "--model", help="a folder or a Hugging Face name (default: one for this machine)")
     add("--trust-remote-code", action="store_true", help="run Python code that the model ships")
+    add("--chat-template", type=Path, metavar="FILE", help="replace the model's Jinja template")
     count("-c --ctx", 2, "context in tokens (default: the model's, if it fits)", dest="context")
     count("-n --tokens --max-tokens", 1, "reply limit where a request sets none", dest="max_tokens")
     add("--think", action="store_true", default=None, help="think unless told not to (default)")

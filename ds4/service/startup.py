@@ -4,6 +4,7 @@ import logging
 import time
 
 from ds4.chat.format import ChatFormat
+from ds4.chat.prompt.template import load_template
 from ds4.engine.build import build_loop, release_thread
 from ds4.engine.engine import Engine
 from ds4.engine.host import Host
@@ -27,6 +28,7 @@ def start(settings: Settings, host: Host | None = None) -> Service:
     source = host.find(settings)
     log.info("Loading %s", source.name)
     tokenizer = load_tokenizer(source)
+    template = load_template(tokenizer, settings.chat_template)
     engine, profile = _start_engine(source, settings, host)
     try:
         chats = ChatFormat(
@@ -34,6 +36,7 @@ def start(settings: Settings, host: Host | None = None) -> Service:
             vocabulary=profile.vocabulary,
             think=settings.think,
             context=profile.context,
+            template=template,
         )
         request_log = RequestLog(chats, settings.trace)
     except BaseException:

@@ -158,3 +158,19 @@ def test_a_thought_can_be_continued(name):
     assert vendor(name).format.prompt(chat).text.endswith("First,")
     message = parse(vendor(name), chat, f" add{MARKUP[name][1]}Four")
     assert (message.reasoning, message.content) == (" add", "Four")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "smollm3", "gemma4", "gpt-oss", "ministral"])
+def test_a_request_that_asks_for_thinking_gets_its_thought_opened(name):
+    model = vendor(name)
+    default, asked = (model.format.prompt(ask(think=think)) for think in (None, True))
+    style = asked.plan.style
+    assert (default.plan.start, asked.plan.start) == ("fresh", "thinking")
+    assert asked.text.removeprefix(default.text).rstrip() == style.open
+    reply = parse(model, ask(think=True), f"Hmm{style.end(may_call=False)}Four.")
+    assert (reply.reasoning, reply.content) == ("Hmm", "Four.")
+
+
+def test_no_thought_is_opened_for_a_model_that_does_not_think():
+    format = vendor("qwen3-coder").format
+    assert format.prompt(ask(think=True)).text == format.prompt(ask()).text

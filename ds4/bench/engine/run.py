@@ -9,6 +9,7 @@ from ds4.bench.engine.walk import walk
 from ds4.bench.errors import BenchError
 from ds4.chat.conversation import Chat, Message
 from ds4.chat.format import ChatFormat
+from ds4.chat.prompt.template import load_template
 from ds4.engine.host import Host
 from ds4.model import memory
 from ds4.model.source.tokenizer import load_tokenizer
@@ -39,7 +40,8 @@ def run_sweep(settings: Settings, sweep: Sweep) -> Iterator[Frontier]:
     if text is None:
         text = prose.passage(_CHARACTERS_PER_TOKEN * end, seed=0)
     if sweep.chat_prompt_file:
-        chats = ChatFormat(tokenizer, vocabulary=runner.vocabulary, think=False)
+        template = load_template(tokenizer, settings.chat_template)
+        chats = ChatFormat(tokenizer, vocabulary=runner.vocabulary, think=False, template=template)
         messages = (Message("system", sweep.system),) if sweep.system else ()
         tokens = list(chats.prompt(Chat((*messages, Message("user", text)))).tokens)
     else:

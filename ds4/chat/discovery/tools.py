@@ -33,6 +33,7 @@ class ToolCapabilities:
     parallel: bool = True
     """One message can hold several calls."""
     text_with_calls: bool = True
+    reasoning_with_calls: bool = True
     no_text: str | None = ""
     """The content of a message that has only calls."""
 
@@ -68,6 +69,7 @@ def _written_by_template(template: Template, format: CallFormat, as_text: bool) 
         arguments_as_text=as_text,
         parallel=probes.SECOND_VALUE in loop([first, second], no_text),
         text_with_calls=probes.in_order(loop([first], probes.ANSWER), probes.ANSWER, probes.VALUE),
+        reasoning_with_calls=probes.THOUGHT in blank + absent,
         no_text=no_text,
     )
 

@@ -85,7 +85,10 @@ class PromptBuilder:
     def next_prefix(self, chat: Chat, reply: Message) -> Prompt | None:
         """What the conversation's next prompt will start with. None if that cannot be told."""
         try:
-            rendering = self._rendering(with_reply(_decided(chat), reply), self.think)
+            history = with_reply(_decided(chat), reply)
+            rendering = Rendering(
+                self.renderer, history, think=self.think, now=self.clock(), predicting=True
+            )
             encoding, length = predict_prefix(rendering, self.encoder)
             marks = self._marks.of_prefix(rendering, encoding)
         except Exception:  # A prediction only saves time, so a failure must not fail anything.

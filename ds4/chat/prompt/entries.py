@@ -1,7 +1,8 @@
 """Turns messages and tools into the escaped dictionaries that a template takes."""
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,9 @@ from ds4.chat.prompt.escaping import Escaper
 from ds4.chat.prompt.replay import CallMemory, Replay, placeholder
 from ds4.chat.prompt.template import Entry
 from ds4.chat.tokenizer import whole_characters
+from ds4.chat.tools.base import CallFormat
 
+_TEXT_MARK = re.compile(placeholder(0, "text").replace("0", "[0-9]+"))
 _DEEPEST_ARGUMENTS = 64
 """Templates recurse into arguments. Deeper ones, from a model stuck on "[", stay text."""
 
@@ -36,6 +39,8 @@ class Entries:
         self._calls: dict[str | None, Entry] = {}
         self.replays: list[Replay] = []
         """What to put in place of each placeholder."""
+        self.lost_texts: list[str] = []
+        """Texts beside calls that the template would not write. See `insert_texts`."""
 
     def convert(self, messages: Iterable[Message]) -> list[Entry]:
         return [self._entry(message) for message in messages]
@@ -67,7 +72,13 @@ class Entries:
     def _calling(self, message: Message, capabilities: ToolCapabilities) -> Entry:
         escape = self._escaper.escape
         replay = self._memory.recall(message) if self._memory else None
-        if not capabilities.text_with_calls:
+        name_mark = ""
+        if not capabilities.text_with_calls and not capabilities.reasoning_with_calls:
+            if message.content:
+                name_mark = placeholder(len(self.lost_texts), "text")
+                self.lost_texts.append(escape(message.content))
+            message = replace(message, content="")
+        elif not capabilities.text_with_calls:
             thoughts = filter(None, (message.reasoning, message.content))
             message = replace(message, content="", reasoning="\n\n".join(thoughts))
 
@@ -76,7 +87,7 @@ class Entries:
         if replay:
             self.replays.append(replay)
             reasoning = placeholder(number, "thought") if replay.from_thought else reasoning
-        calls = []
+        calls: list[Entry] = []
         for rank, call in enumerate(message.tool_calls):
             if replay:
                 first = placeholder(number, "first") if rank == 0 else ""
@@ -91,6 +102,10 @@ class Entries:
             calls.append({"id": escape(id), "type": "function", "function": function})
             self._calls[call.id] = calls[-1]
             self._call_count += 1
+
+        if name_mark:  # Results take the call's name, so only a copy is marked.
+            function = calls[0]["function"]
+            calls[0] = {**calls[0], "function": {**function, "name": name_mark + function["name"]}}
 
         content = escape(message.content) or capabilities.no_text
         entry = {"role": "assistant", "content": content, "tool_calls": calls}
@@ -108,8 +123,22 @@ class Entries:
             entry.update(reasoning_content=reasoning, reasoning=reasoning, thinking=reasoning)
 
 
+def insert_texts(rendered: str, texts: Sequence[str], format: CallFormat) -> str:
+    """Puts each of `Entries.lost_texts` before its turn's calls, where a model writes it."""
+    parts, cursor = [], 0
+    for number, text in enumerate(texts):
+        mark = placeholder(number, "text")
+        if (name := rendered.find(mark, cursor)) < 0:
+            continue
+        start = max(format.calls_start(rendered, cursor, name), cursor)
+        gap = "\n" if rendered.endswith("\n", 0, start) else ""
+        parts += [rendered[cursor:start], text, gap, rendered[start:name]]
+        cursor = name + len(mark)
+    return _TEXT_MARK.sub("", "".join([*parts, rendered[cursor:]])) if texts else rendered
+
+
 def _parse_arguments(text: str) -> dict[str, Any]:
-    """A call that a limit cut keeps as much as it had."""
+    """Arguments that a token limit cut keep as much as they had."""
     try:
         value = json.loads(text)
     except RecursionError:

@@ -16,6 +16,17 @@ from ds4.chat.tokenizer import Tokenizer, whole_characters
 _BRACKET = re.compile(f"[{BRACKETS}]")
 _FIRST_LETTER = re.compile(r"[^\W_]")
 _HEADER_TOKENS = 4
+_FROM_REPR = {"\\\\": "\\\\"} | {repr(bracket)[1:-1]: bracket for bracket in BRACKETS}
+_IN_REPR = re.compile("|".join(map(re.escape, _FROM_REPR)))
+
+
+class _Printable(str):
+    """Keeps its literals where a template prints a whole tool with Python's `repr`."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return _IN_REPR.sub(lambda match: _FROM_REPR[match[0]], super().__repr__())
 
 
 class Escaper:
@@ -45,7 +56,8 @@ class Escaper:
     def escape_all(self, value: Any) -> Any:
         """Returns a copy of a JSON value with each string and key escaped."""
         if isinstance(value, str):
-            return self.escape(value)
+            text = self.escape(value)
+            return _Printable(text) if BRACKETS[0] in text else text
         if isinstance(value, list | tuple):
             return [self.escape_all(item) for item in value]
         if isinstance(value, Mapping):

@@ -1,19 +1,21 @@
 """Renders one chat, and the chats that may follow it, as escaped text."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import takewhile
 
-from ds4.chat.conversation import Chat, Message
+from ds4.chat.conversation import Chat, Message, Tool
 from ds4.chat.output.thinking import Thinker
 from ds4.chat.prompt.capabilities import TemplateCapabilities
-from ds4.chat.prompt.entries import Entries, tool_entry
+from ds4.chat.prompt.entries import Entries, insert_texts, tool_entry
 from ds4.chat.prompt.escaping import Escaper
 from ds4.chat.prompt.plan import Start
+from ds4.chat.prompt.repairs import Repairs
 from ds4.chat.prompt.replay import CallMemory, splice
-from ds4.chat.prompt.roles import arrange, split_inline_reasoning
-from ds4.chat.prompt.template import Entry, Template
+from ds4.chat.prompt.roles import split_inline_reasoning
+from ds4.chat.prompt.template import Entry, Template, TemplateRefusalError
 from ds4.errors import RequestError
 
 _RESERVED_OPTIONS = ("messages", "conversation", "tools", "chat_template", "tokenize")
@@ -46,6 +48,7 @@ class Renderer:
     template: Template
     thinker: Thinker
     capabilities: TemplateCapabilities
+    repairs: Repairs
     escaper: Escaper
     memory: CallMemory
     call_token: int | None
@@ -57,8 +60,19 @@ class Renderer:
 class Rendering:
     """One chat, escaped and arranged once for all the texts that are rendered from it."""
 
-    def __init__(self, renderer: Renderer, chat: Chat, *, think: bool, now: datetime) -> None:
-        """`think` is the default for a chat that does not say. Nothing is rendered yet."""
+    def __init__(
+        self,
+        renderer: Renderer,
+        chat: Chat,
+        *,
+        think: bool,
+        now: datetime,
+        predicting: bool = False,
+    ) -> None:
+        """`think` is the default for a chat that does not say. Nothing is rendered yet.
+
+        With `predicting`, the chat ends with a reply, and only what follows that is rendered.
+        """
         _check(chat)
         self._renderer, self._now = renderer, now
         thinker, wish = renderer.thinker, chat.thinking
@@ -73,7 +87,6 @@ class Rendering:
         self.tools = () if forbidden and renderer.call_token is None else chat.tools
         self.may_call = bool(chat.tools) and not forbidden
         self.banned_token = renderer.call_token if self.tools and forbidden else None
-        self._tools = renderer.escaper.escape_all([tool_entry(tool) for tool in self.tools])
 
         self.options = {
             name: value for name, value in chat.template_options.items() if name not in _SET_BY_DS4
@@ -90,15 +103,17 @@ class Rendering:
         self.written = messages.pop() if chat.continue_last else None
         """The client's own start of the reply."""
         self.has_system = chat.messages[0].role == "system"
-        self.messages = arrange(messages, renderer.capabilities)
-        self._convert(renderer.memory)
+        last = chat.messages[-1]
+        user_last = not last.tool_calls if predicting else last.role in ("user", "system")
+        self._attempts = renderer.repairs.attempts(messages, self.tools, user_last=user_last)
+        self._adopt(*next(self._attempts))
 
     def opening(self) -> Opening:
         """The prompt. It takes one run of the template."""
         style, written = self._renderer.thinker.style, self.written
         if written and written.content:
             # The text goes in afterwards, so that the template cannot trim its end.
-            turn = self._entries([replace(written, content=_CONTINUE_HERE)])
+            turn = [replace(written, content=_CONTINUE_HERE)]
             text, found, _ = self._render(turn, open_reply=False).rpartition(_CONTINUE_HERE)
             if not found:
                 raise RequestError("the model's chat template cannot continue a reply", "messages")
@@ -138,7 +153,8 @@ class Rendering:
         """For each turn with calls since the user's last message, whether it has reasoning."""
         recent = takewhile(lambda message: message.role != "user", reversed(self.messages))
         # Where a template has no place for a turn's text beside its calls, it joins the reasoning.
-        text_is_reasoning = not self._renderer.capabilities.tools.text_with_calls
+        tools = self._renderer.capabilities.tools
+        text_is_reasoning = tools.reasoning_with_calls and not tools.text_with_calls
         return [
             bool(turn.reasoning or (text_is_reasoning and turn.content))
             for turn in recent
@@ -147,12 +163,17 @@ class Rendering:
 
     def followed_by(self, *messages: Message) -> str:
         """The prompt of this chat with more messages."""
-        return self._render(self._entries(messages))
+        return self._render(messages)
 
     def restarted_with(self, message: Message) -> str:
         """Another chat with the same system message and tools."""
         system = [entry for entry in self._history[:1] if entry["role"] == "system"]
         return self._run_template([*system, *self._entries([message])], open_reply=True)
+
+    def _adopt(self, messages: list[Message], tools: Sequence[Tool]) -> None:
+        self.messages = messages
+        self._tools = self._renderer.escaper.escape_all([tool_entry(tool) for tool in tools])
+        self._convert(self._renderer.memory)
 
     def _convert(self, memory: CallMemory | None) -> None:
         entries = self._converter = Entries(
@@ -166,17 +187,30 @@ class Rendering:
     def _escape(self, text: str) -> str:
         return self._renderer.escaper.escape(text)
 
-    def _render(self, more: list[Entry], *, open_reply: bool = True) -> str:
+    def _render(self, more: Sequence[Message], *, open_reply: bool = True) -> str:
+        """The first text that is rendered decides on the repairs, and later ones keep to them."""
+        attempts, self._attempts = self._attempts, iter(())
+        try:
+            return self._render_as_it_is(more, open_reply=open_reply)
+        except TemplateRefusalError:
+            for attempt in attempts:
+                self._adopt(*attempt)
+                with suppress(TemplateRefusalError):
+                    return self._render_as_it_is(more, open_reply=open_reply)
+            raise
+
+    def _render_as_it_is(self, more: Sequence[Message], *, open_reply: bool) -> str:
         renderer = self._renderer
-        text = self._run_template(self._history + more, open_reply=open_reply)
+        format = renderer.capabilities.tools.format
+        text = self._run_template(self._history + self._entries(more), open_reply=open_reply)
+        text = insert_texts(text, self._converter.lost_texts, format)
         if not self._replays:
             return text
         opener = renderer.thinker.style.open if renderer.thinker.style else ""
-        format = renderer.capabilities.tools.format
         if spliced := splice(text, self._replays, format, renderer.call_ending, opener):
             return spliced
-        self._convert(None)
-        return self._render(more, open_reply=open_reply)
+        self._convert(None)  # The calls are written by the template after all.
+        return self._render_as_it_is(more, open_reply=open_reply)
 
     def _run_template(self, entries: list[Entry], *, open_reply: bool) -> str:
         adapter = self._renderer.capabilities.tools.adapter

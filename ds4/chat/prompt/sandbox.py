@@ -15,6 +15,15 @@ from ds4.errors import ModelError
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
+class Assignable(dict[str, Any], Namespace):
+    """A message whose fields a template may set, as templates written for llama.cpp do.
+
+    Jinja lets a template set the attributes of a Namespace only.
+    """
+
+    __getattribute__ = object.__getattribute__
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         # Vetting these look-ups would take most of a rendering's time, and they yield only data.

@@ -7,13 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from ds4.cancellation import AbandonedError, check_cancelled
 from ds4.chat.encoding.limits import MAX_CHARACTERS
-from ds4.chat.prompt.sandbox import compile_templates
+from ds4.chat.prompt.sandbox import Assignable, compile_templates
 from ds4.chat.tokenizer import Tokenizer
 from ds4.errors import ModelError, RequestError
+from ds4.prompt_file import read_prompt
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +56,7 @@ class Template:
         self.source = "\n".join(sources.values())
         self._compiled = {} if self._renderer else compile_templates(sources)
         self._reads_functions = bool(re.search(r"[+~{]\s*functions\s*[-+~}]", self.source))
+        self._sets_fields = bool(re.search(r"\bset\s+(message|tool)\.\w+\s*=", self.source))
         self._no_tools: list[Entry] | None = None
         self._roles_in_parts: set[str] = set()
         self._keeps_history = True
@@ -73,6 +76,8 @@ class Template:
         messages = list(messages if self._keeps_history else _as_one_message(messages))
         if self._roles_in_parts:
             messages = [_in_parts(m) if m["role"] in self._roles_in_parts else m for m in messages]
+        if self._sets_fields:
+            messages, tools = [*map(Assignable, messages)], [*map(Assignable, tools)]
         variables = {
             **(options or {}),
             "tools": list(tools) or self._no_tools,
@@ -151,6 +156,22 @@ class Template:
         self._keeps_history = not history or all(
             m["content"] in history for m in trials["assistant"]
         )
+
+
+def load_template(tokenizer: Tokenizer, file: Path | None) -> Template:
+    """The model's own template, or the one in a Jinja file or a JSON file's `chat_template`."""
+    if file is None:
+        return Template(tokenizer)
+    source = read_prompt(file)
+    if file.suffix == ".json":
+        try:
+            source = json.loads(source)["chat_template"].removeprefix("\ufeff")
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise ModelError(f'{file} is no JSON object with a "chat_template" text') from None
+    try:
+        return Template(tokenizer, source)
+    except ModelError as error:
+        raise ModelError(f"{file}: {error}") from error
 
 
 def _in_parts(message: Entry) -> Entry:

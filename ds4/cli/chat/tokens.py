@@ -2,6 +2,7 @@
 
 from ds4.chat.conversation import Chat
 from ds4.chat.format import ChatFormat
+from ds4.chat.prompt.template import load_template
 from ds4.cli.chat.screen import Screen
 from ds4.model.source.find import find_model
 from ds4.model.source.tokenizer import load_tokenizer
@@ -12,7 +13,8 @@ def dump_tokens(settings: Settings, chat: Chat) -> None:
     """Loads no weights."""
     tokenizer = load_tokenizer(find_model(settings.model, settings.trust_remote_code))
     size = max(tokenizer.base_size, max(tokenizer.added.values(), default=0) + 1)
-    chats = ChatFormat(tokenizer, vocabulary=size, think=settings.think)
+    template = load_template(tokenizer, settings.chat_template)
+    chats = ChatFormat(tokenizer, vocabulary=size, think=settings.think, template=template)
     lines = (f"{id}\t{_spelling(chats.token_bytes(id))}\n" for id in chats.prompt(chat).tokens)
     Screen().answer("".join(lines))
 
