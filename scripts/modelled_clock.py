@@ -29,8 +29,8 @@ from tests.support.tiny import build_model
 from tests.support.trained import SMOLLM2
 
 TINY_CONFIG = {"vocab_size": 1024, "num_hidden_layers": 1}
-LOOKUP_SECONDS = 25e-6
-"""The host's time to look for a draft, as measured on a prompt of a few hundred tokens."""
+LOOKUP_SECONDS = 190e-6
+"""The host's time to look for a draft, as measured on x86 with a few hundred tokens of history."""
 
 _QUESTIONS = (
     "Write a story about a lighthouse keeper.",
@@ -121,7 +121,7 @@ def main() -> None:
     print("| ---: | ---: | ---: | ---: | ---: | ---: |")
     with tempfile.TemporaryDirectory() as scratch:
         folder = build_model(Path(scratch), script=None, config=TINY_CONFIG).path
-        for settings in product((150, 300), (0.4, 0.9), (0.1, 0.26)):
+        for settings in product((150, 300), (0.4, 1.2), (0.1, 0.26)):
             machine = Machine(*settings)
             ratios = [speedup(folder, machine, *pair) for pair in prose]
             figures = min(ratios), max(ratios), speedup(folder, machine, copy, copy)

@@ -1,6 +1,7 @@
 """Adds drafts to decode steps, and tells the cost gate what those steps really cost."""
 
 import logging
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -15,6 +16,9 @@ from ds4.speculate.speculator import Candidate, Speculator
 
 log = logging.getLogger(__name__)
 
+_NEGLIGIBLE_LOOK_SECONDS = 0.06
+"""A look costs the host about 0.2 ms, which is a third of a percent of this much decoding."""
+
 
 class Drafting:
     def __init__(
@@ -27,7 +31,9 @@ class Drafting:
         self._most_rows = partial(budget.draft_rows, replays=runner.captures)
         self._gate = CostGate(measure_curve(runner, self._most_rows(1)))
         self._speculator = Speculator(drafters, self._gate)
-        self._steps_to_skip = 0
+        self._steps_since_look = 0
+        self._misses = 0
+        """How many looks in a row have found no draft that pays."""
         self._unsettled: tuple[Load, int, float] | None = None
         """A draft step that emptied the pipeline: its load, its rows and its cost so far."""
 
@@ -37,19 +43,21 @@ class Drafting:
         A step with prefill in it has no compute to spare, and gets none.
         """
         if not _is_decode(batch):
+            self._misses = 0
             return batch
-        self._steps_to_skip = min(self._steps_to_skip, len(batch) - 1) - 1
-        if self._steps_to_skip >= 0:
+        self._steps_since_look += 1
+        if self._misses and self._steps_since_look < self._steps_between_looks(batch):
             return batch
+        self._steps_since_look = 0
         most_rows = self._most_rows(len(batch)) // len(batch)
         candidates = [self._candidate(work, most_rows) for work in batch]
         drafts = self._speculator.draft(candidates, _load(batch))
         if drafts is None:
             return []
         if not any(drafts):
-            # While nothing pays, a batch then spends no more on looking than one sequence does.
-            self._steps_to_skip = len(batch) - 1
+            self._misses += 1
             return batch
+        self._misses = 0
         return [replace(work, draft=draft) for work, draft in zip(batch, drafts, strict=True)]
 
     def record(self, batch: list[Work], timing: StepTiming) -> None:
@@ -67,6 +75,15 @@ class Drafting:
         elif self._unsettled:
             (load, rows, seconds), self._unsettled = self._unsettled, None
             self._gate.record(load, rows, seconds + timing.seconds)
+
+    def _steps_between_looks(self, batch: list[Work]) -> int:
+        """The longer nothing pays, the rarer the looks, until their cost no longer matters.
+
+        A batch also spends no more on them than one sequence does.
+        """
+        plain_seconds = self._gate.plain_seconds(_load(batch)) or _NEGLIGIBLE_LOOK_SECONDS
+        ample = math.ceil(_NEGLIGIBLE_LOOK_SECONDS / plain_seconds)
+        return len(batch) * min(1 + self._misses // 2, ample)
 
     def _candidate(self, work: Work, most_rows: int) -> Candidate:
         sequence = work.sequence

@@ -60,6 +60,23 @@ def test_replies_that_outgrow_memory_together_take_turns_and_stay_right(
         driver.assert_cold(reply)
 
 
+def test_many_choices_of_a_long_prompt_stay_within_the_budget(drive, overlap):
+    # The CPU kernels run without overlap. With it, they would copy a buffer that is being read.
+    driver = drive(
+        config=WIDE, memory_mb=16, prefill_chunk=32, kernels="off" if overlap else "auto"
+    )
+    group = object()
+    driver.run(text(1000), 1)
+    driver.idle_status()
+    before = mx.get_active_memory() - driver.engine.status().checkpoint_bytes
+    mx.reset_peak_memory()
+    with driver.paused():
+        choices = [driver.submit(text(1000), 3, group=group) for _ in range(24)]
+    driver.wait(*choices)
+    assert {choice.resume.cached for choice in choices} == {999}
+    assert mx.get_peak_memory() - before <= 16 << 20
+
+
 def test_a_preempted_reply_resumes_at_its_last_token(drive, architecture, overlap, monkeypatch):
     monkeypatch.setattr(scheduling, "_REPLY_ALLOWANCE", 8)
     extend, calls = scheduling.Scheduler._extend, []

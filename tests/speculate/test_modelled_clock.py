@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from ds4.engine.executor import Executor
 from scripts.modelled_clock import TINY_CONFIG, Machine, speedup
 
-MACHINES = [Machine(150, 0.4, 0.1), Machine(300, 0.9, 0.26)]
+MACHINES = [Machine(150, 0.4, 0.1), Machine(300, 1.2, 0.26)]
 
 
 @pytest.fixture

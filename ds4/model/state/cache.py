@@ -160,8 +160,9 @@ class SequenceCache:
                 copied.fill(*buffers, rows=own.rows_at(mark.position))
         fork.marks = self.marks
         fork.rewind(mark)
-        # While the copy is lazy it pins our buffers, and our next write would copy them too.
-        mx.async_eval(fork.arrays())
+        # Until the copy has run, it holds the buffers of both caches, and the next write to
+        # either would copy them once more.
+        mx.eval(fork.arrays())
         return fork
 
     def keep(self, mark: Mark) -> None:
