@@ -15,8 +15,9 @@ from types import SimpleNamespace
 import pytest
 
 import ds4
-from ds4.engine import drafting, executor
+from ds4.engine import executor
 from ds4.engine import sequence as sequences
+from ds4.engine.drafts import drafting
 from ds4.engine.request import Token
 from ds4.engine.sampler import Drawn
 from ds4.model.forward.runner import Runner

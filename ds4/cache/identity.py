@@ -14,7 +14,7 @@ _MOST_SAMPLES = 8192
 
 
 def weights_identity(source: ModelSource) -> str:
-    """Take it before loading, so that files replaced meanwhile never name the older weights.
+    """A hash of the model's files. Call it before loading, in case they are replaced meanwhile.
 
     A file's time catches any edit in place. Samples of each tensor catch other weights whose
     time was preserved or reset, as archives and image builders do.

@@ -9,8 +9,8 @@ import mlx.core as mx
 from ds4.cache.budget import Budget
 from ds4.cache.identity import weights_identity
 from ds4.cache.prefix_cache import PrefixCache
-from ds4.engine.chunk_sizer import ChunkSizer
-from ds4.engine.drafting import Drafting
+from ds4.engine.batch import ChunkSizer
+from ds4.engine.drafts.drafting import Drafting
 from ds4.engine.executor import Executor
 from ds4.engine.host import Host
 from ds4.engine.loop import StepLoop

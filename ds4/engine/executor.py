@@ -7,12 +7,11 @@ from collections.abc import Generator, Iterator
 import mlx.core as mx
 
 from ds4.cache.checkpoint import Checkpoint
-from ds4.engine.batch import StepTiming, Work
-from ds4.engine.chunk_sizer import BACKGROUND_SECONDS, ChunkSizer
+from ds4.engine.batch import BACKGROUND_SECONDS, ChunkSizer, StepTiming, Work
+from ds4.engine.drafts.verification import next_row, verify
 from ds4.engine.request import Token
 from ds4.engine.sampler import Drawn, Scores, draw
 from ds4.engine.sequence import Failure, Prefilled, Result, Sampled, Sequence
-from ds4.engine.verification import next_row, verify
 from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span, Step
 from ds4.tokens import Tokens

@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING
 
 from ds4.cache.budget import Budget
 from ds4.cache.prefix_cache import PrefixCache
-from ds4.engine.batch import StepTiming, Work
-from ds4.engine.chunk_sizer import ALONE_SECONDS, SHARED_SECONDS, ChunkSizer
+from ds4.engine.batch import ALONE_SECONDS, SHARED_SECONDS, ChunkSizer, StepTiming, Work
 from ds4.engine.sequence import Admitted, Sequence, SequenceStatus
 
 if TYPE_CHECKING:
-    from ds4.engine.drafting import Drafting
+    from ds4.engine.drafts.drafting import Drafting
 
 _REPLY_ALLOWANCE = 512
 """Reply tokens reserved at a time. Reserving a whole max_tokens would keep most batches at one."""

@@ -23,7 +23,7 @@ class Acceptance:
         self._tree_hits = self._tree_claims = 0.0
 
     def chain_gains(self, depth: int, support: int = 0) -> list[float]:
-        """The chance that each token of a chain is accepted, for as long as it is worth having."""
+        """The chance that each token of a chain is accepted, until that becomes negligible."""
         gains, chance = [], 1.0
         for run in range(support, support + depth):
             kind = bisect_right(_BOUNDS, run)
@@ -61,6 +61,6 @@ class Acceptance:
             node = child
 
     def fade(self) -> None:
-        """A drafter that is not run teaches nothing, so doubt wears off until it is tried again."""
+        """Move the record towards the prior, so that a drafter that did badly is tried again."""
         self._hits = [hits * _FADE for hits in self._hits]
         self._tries = [tries * _FADE for tries in self._tries]

@@ -29,7 +29,7 @@ def _time_pass(runner: Runner, rows: int) -> float:
     # Distinct tokens, because a mixture of experts reads more weights for them.
     tokens = [(7 + 13 * row) % runner.vocabulary for row in range(rows)]
     step = runner.forward([Span(runner.new_cache(), tokens, rows, range(1, rows))])
-    # Laying the pass out is the same at any size, and a plain step hides it behind the last.
+    # Only the device is timed. The gate counts the host's time apart, from real steps.
     started = time.perf_counter()
     mx.eval(step.logits, step.state)
     return time.perf_counter() - started

@@ -38,4 +38,4 @@ class Drafter(Protocol):
         """How many passes of a model a draft this deep takes. 0 for a lookup."""
 
     def begin(self) -> Propose:
-        """For a new sequence."""
+        """A function that drafts for one new sequence, and may keep state between calls."""

@@ -14,7 +14,7 @@ Curve = Sequence[tuple[int, float]]
 """Seconds for a pass, by its rows. At least two points, ascending."""
 
 _MARGIN = 1.03
-"""Estimates are rough, so a draft must promise this much."""
+"""Estimates are rough, so a draft must promise this speed-up to be tried."""
 _PLAIN_SAMPLES = 3
 _FORGIVENESS = 0.998
 """Each plain step shrinks the corrections, so that one slow round cannot end drafting for good."""

@@ -18,7 +18,7 @@ Choose = Callable[[Text, Ngram], tuple[int, int] | None]
 LONGEST_MATCH = Ngram(size_n=2, size_m=32)
 _ENOUGH_SUPPORT = 16
 _MOST_OCCURRENCES = 256
-"""The latest ones. This bounds the work on text that repeats itself without end."""
+"""Only this many of the latest occurrences count, which bounds the work on repetitive text."""
 
 
 class Lookup:

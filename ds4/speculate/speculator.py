@@ -84,7 +84,7 @@ class Speculator:
         self._drafters = [(drafter, deque[float](maxlen=5)) for drafter in drafters]
 
     def lanes(self) -> list[Lane]:
-        """For a new sequence."""
+        """One lane for each drafter, for a new sequence."""
         return [Lane(drafter, pass_seconds) for drafter, pass_seconds in self._drafters]
 
     def draft(self, candidates: Sequence[Candidate], load: Load) -> list[Draft | None] | None:

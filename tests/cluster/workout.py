@@ -81,7 +81,7 @@ def exercise(driver, oracle):
 
 def lead(link, case, settings, patch):
     patch.setenv("DS4_MAC_SETTINGS", "cpu" if case.get("overlap") else "off")
-    patch.setattr("ds4.engine.drafting.measure_curve", lambda *_: [(1, 1.0), (2, 1.1)])
+    patch.setattr("ds4.engine.drafts.drafting.measure_curve", lambda *_: [(1, 1.0), (2, 1.1)])
     open_gate(patch)
     oracle = Oracle([], period=43, tree=True).install(patch)
     leader = Leader(link, case["way"])

@@ -2,7 +2,7 @@ import mlx.core as mx
 import pytest
 
 from ds4.engine import scheduler as scheduling
-from ds4.engine.chunk_sizer import ALONE_SECONDS, ChunkSizer
+from ds4.engine.batch import ALONE_SECONDS, ChunkSizer
 from ds4.errors import ModelError
 from tests.support.driving import WIDE, text
 

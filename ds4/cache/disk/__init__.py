@@ -1,1 +1,1 @@
-"""Checkpoints that outlast the process. docs/disk-cache.md describes the files."""
+"""Checkpoints that outlast the process. Start at `tier`. docs/disk-cache.md describes the files."""

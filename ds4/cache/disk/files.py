@@ -63,7 +63,7 @@ def scan(folder: Path) -> Iterator[File]:
 
 
 def make_private(folder: Path) -> None:
-    """A folder that the user chose keeps its mode: it shows only the subfolders' names."""
+    """Create a key's folder for its owner only. An existing parent keeps its mode."""
     folder.parent.mkdir(0o700, parents=True, exist_ok=True)
     folder.mkdir(0o700, exist_ok=True)
     if not _is_own_folder(folder):
@@ -93,7 +93,7 @@ def in_use(folder: Path) -> bool:
 
 
 def write(path: Path, data: bytes) -> None:
-    """Nothing is synced: what a power cut tears fails its checksum."""
+    """Write by rename. There is no fsync, since a file torn by a power cut fails its checksum."""
     make_private(path.parent)
     partial = path.with_suffix(".partial")
     try:

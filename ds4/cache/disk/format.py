@@ -55,7 +55,7 @@ class Label:
 
     @cached_property
     def name(self) -> str:
-        """Through the parent's name, it vouches for the key and for every earlier token."""
+        """A hash of the label. Through the parent's name it covers the key and earlier tokens."""
         return digest([self.parent, self.start, self.states, self.resumable], self.tokens.tobytes())
 
 

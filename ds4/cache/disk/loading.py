@@ -32,7 +32,7 @@ class DiskMatch:
 
 
 def find(tree: Tree, tokens: Tokens, limit: int) -> DiskMatch | None:
-    """What resumes furthest into the first `limit` tokens."""
+    """The stored prefix that resumes furthest into the first `limit` tokens."""
     route = tree.route(tokens)
     position = min(route.covered, limit)
     last = route.rows_before(position)
@@ -44,7 +44,7 @@ def find(tree: Tree, tokens: Tokens, limit: int) -> DiskMatch | None:
 
 
 class Load:
-    """Never holds much more than the cache will, since each array is freed once it is copied."""
+    """One read in progress. Each array is freed once it is in the cache, to keep memory low."""
 
     def __init__(
         self, match: DiskMatch, store: DiskStore, snapshots: Snapshots, cache: SequenceCache
@@ -56,7 +56,7 @@ class Load:
         self._cancelled = threading.Event()
         pieces = match.last.lineage()
         store.touch(pieces)
-        # The worker gets no reference to us, or it could be the one to free the cache.
+        # The worker gets no reference to this load, since only the MLX thread may free the cache.
         self._read = store.worker.submit(_read, snapshots, pieces, match.position, self._cancelled)
 
     def advance(self, alone: bool) -> bool:

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 PIECE_BYTES = 16 << 20
 
 MARK_GAP = 64
-"""Tokens. A mark that saves fewer over the one before is not worth its bytes."""
+"""A mark within this many tokens of the one before is not worth its bytes."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Saver:
         needed = {_latest(stored | kept, fork) for fork in route.forks} | kept
         superseded = [piece for at, piece in route.marks.items() if at not in needed]
         for piece in superseded:
-            # They serve until the new marks are whole, unless their room is needed for those.
+            # They stay until the new marks are written, but go first if those need their space.
             piece.used = 0
         pinned = {*route.rows, *(piece for at, piece in route.marks.items() if at in kept)}
         for position in sorted(kept - stored):
@@ -48,7 +48,7 @@ class Saver:
         self.store.discard(superseded)
 
     def _checked_route(self, tokens: Tokens) -> Generator[None, None, Route]:
-        """Nothing may be built on files that have been deleted behind our back."""
+        """The tree's route for these tokens, without any files that something else has deleted."""
         tree = self.store.tree
         route = tree.route(tokens)
         pieces = {piece for tip in route.marks.values() for piece in tip.lineage()}
@@ -63,7 +63,7 @@ class Saver:
         return tree.route(tokens)
 
     def _choose_marks(self, checkpoint: Checkpoint, route: Route) -> set[int]:
-        """One for the end, and one for each place where a later prompt is likely to branch."""
+        """A mark for the end, and for each place where a later prompt is likely to branch."""
         useful, stored, chosen = checkpoint.useful, route.whole_marks(), set[int]()
         for branch in sorted({min(at, useful) for at in (*checkpoint.branches, useful)}):
             fresh, older = checkpoint.cache.resumable(branch), _latest(stored | chosen, branch)
@@ -72,7 +72,7 @@ class Saver:
         return self._fitting(chosen - {0})
 
     def _fitting(self, marks: set[int]) -> set[int]:
-        """Rows without their mark are useless, so what cannot be finished is not begun."""
+        """The latest marks that fit on disk with their rows. Rows without a mark are useless."""
         kept: set[int] = set()
         for position in sorted(marks, reverse=True):
             trial = kept | {position}

@@ -90,12 +90,12 @@ class DiskStore:
         return self.worker.submit(files.touch, [piece.path for piece in pieces])
 
     def discard(self, pieces: Iterable[Piece]) -> None:
-        """Delete these, and whatever no longer leads anywhere."""
+        """Delete these pieces, and any others that then lead to no point of resuming."""
         removed = [path for piece in pieces for path in self.tree.remove(piece)]
         self._delete(removed + self.tree.sweep())
 
     def flush(self) -> Future[None]:
-        """Done once the files are as the trees say."""
+        """A future that is done once every write and deletion so far has reached the files."""
         return self.worker.submit(lambda: None)
 
     def close(self) -> None:
@@ -130,7 +130,7 @@ class DiskStore:
         return True
 
     def _worth(self, tree: Tree, leaf: Piece) -> tuple[bool, float]:
-        """What earlier weights or settings left under this model's name goes first."""
+        """Least for files of earlier weights or settings of this model, and then by last use."""
         return tree is self.tree or leaf.label.model != self.model, leaf.used
 
     def _delete(self, paths: list[Path]) -> None:

@@ -10,7 +10,7 @@ from ds4.cache.disk.format import Label
 from ds4.tokens import Tokens, common_prefix
 
 _MARK = -1
-"""Stands where a run of rows has its first token."""
+"""In a piece's `place`, a mark has this where a run of rows has its first key."""
 
 
 @dataclass(eq=False)
@@ -24,7 +24,10 @@ class Piece:
 
     @property
     def place(self) -> tuple[int, int]:
-        """A child may start anywhere within its parent's rows, so a branch copies nothing."""
+        """Its start and first key, which tell it from its siblings.
+
+        A child may start anywhere within its parent's rows, so a branch copies nothing.
+        """
         return self.label.start, self.label.tokens[0] if self.label.tokens else _MARK
 
     @property
@@ -45,7 +48,7 @@ class Route:
     rows: list[Piece] = field(default_factory=list)
     covered: int = 0
     marks: dict[int, Piece] = field(default_factory=dict)
-    """The last piece that has been written of each."""
+    """For each mark's position, the last of its pieces that has been written."""
     forks: set[int] = field(default_factory=set)
     """Where other sequences leave these tokens."""
 
@@ -87,7 +90,7 @@ class Tree:
         self.nbytes += piece.nbytes
 
     def remove(self, piece: Piece) -> list[Path]:
-        """With all that goes on from it. Children come before their parents."""
+        """Remove it and its descendants. Returns their paths, children before parents."""
         if piece.path not in self.pieces:
             return []
         del self._siblings(piece)[piece.place]
