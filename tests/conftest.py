@@ -23,6 +23,7 @@ _SCRATCH = pytest.StashKey[str]()
 def pytest_configure(config):
     # A script's background jobs ignore Ctrl-C, and would hand that down to the commands under test.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The same goes for SIGHUP under nohup.
     scratch = tempfile.TemporaryDirectory(prefix="ds4-tests-", ignore_cleanup_errors=True)
     config.add_cleanup(scratch.cleanup)
     config.stash[_SCRATCH] = scratch.name

@@ -118,7 +118,7 @@ def test_values_that_python_programs_have_at_hand_are_taken(model):
     assert model.chat("Hi", think=0, presence_penalty=3, max_tokens=1).text == "Ahoy"
 
 
-def test_loading_and_closing_leaves_nothing_behind(tiny):
+def test_loading_and_closing_leaves_nothing_behind(tiny, caplog):
     def cycle():
         with ds4.load(tiny.path) as model:
             model.chat("Hi", max_tokens=2)
@@ -135,3 +135,4 @@ def test_loading_and_closing_leaves_nothing_behind(tiny):
     # The last model's threads may still be ending.
     assert (counts() - before <= [3, 0, 4096]).all()
     assert not any(service() for service in services[:-1])
+    assert not caplog.messages

@@ -146,6 +146,7 @@ class Engine:
 
     def _serve(self, build: Callable[[], "StepLoop"], built: Future[None]) -> None:
         loop = build()
+        self._budget = loop.budget
         self._status = loop.status()
         built.set_result(None)
         wait_seconds: float | None = None
@@ -201,6 +202,8 @@ class Engine:
                 # A call into MLX cannot be interrupted, but its clients need not wait for it.
                 self._fail_open(f"a model step has been stuck for over {self._step_timeout:g} s")
             sleep.set(bool(self._open))
+            if status.budget_bytes != self._budget.total_bytes:
+                self._mail.put(methodcaller("fit_budget"))
             if status.checkpoints and (pressure := memory_pressure()) > MemoryPressure.NORMAL:
                 spare_latest = pressure < MemoryPressure.CRITICAL
                 self._mail.put(methodcaller("give_up_memory", spare_latest))

@@ -22,7 +22,7 @@ class StepLoop:
         self.scheduler = scheduler
         self.cache = cache
         self._executor = executor
-        self._budget = budget
+        self.budget = budget
 
     @property
     def has_requests(self) -> bool:
@@ -48,6 +48,10 @@ class StepLoop:
             device.return_freed_memory()
             log.info("The system is short of memory: gave up %.0f MB of checkpoints", freed / MB)
 
+    def fit_budget(self) -> None:
+        """Another model of this process has loaded or closed, which changes this one's budget."""
+        self.cache.shrink(self.budget.cache_bytes - self.status().live_bytes)
+
     def close(self) -> None:
         """Fail the requests that are left, and save the cache."""
         for sequence in (*self.scheduler.running, *self.scheduler.waiting):
@@ -60,8 +64,8 @@ class StepLoop:
         return Status(
             running=len(running),
             waiting=len(self.scheduler.waiting),
-            budget_bytes=self._budget.total_bytes,
-            weight_bytes=self._budget.weight_bytes,
+            budget_bytes=self.budget.total_bytes,
+            weight_bytes=self.budget.weight_bytes,
             live_bytes=sum(sequence.reserved_bytes for sequence in running),
             gpu_bytes=device.gpu_bytes(),
             forwarded_tokens=self._executor.forwarded_tokens,

@@ -1,6 +1,7 @@
 """The command, the stored report and the pages."""
 
 import json
+import signal
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -84,9 +85,10 @@ def test_server_text_stays_text(tmp_path, capsys):
     assert "\x1b" not in shown
 
 
-def test_an_interrupted_run_keeps_what_it_measured(tmp_path, monkeypatch):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_an_interrupted_run_keeps_what_it_measured(tmp_path, monkeypatch, number):
     def interrupt(bench):
-        raise KeyboardInterrupt
+        signal.raise_signal(number)
 
     monkeypatch.setitem(SUITES, "cliff", interrupt)
     with fake_server() as server:

@@ -113,7 +113,7 @@ def audit(loop):
     for sequence in running:
         held = held_bytes([sequence.checkpoint]) - chunk_bytes(sequence.checkpoint.cache)
         assert held <= sequence.reserved_bytes
-    assert store.nbytes + sum(each.reserved_bytes for each in running) <= loop._budget.cache_bytes
+    assert store.nbytes + sum(each.reserved_bytes for each in running) <= loop.budget.cache_bytes
     assert loop.cache._disk.store.nbytes <= loop.cache._disk.store.limit
 
 

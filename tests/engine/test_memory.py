@@ -38,7 +38,7 @@ def test_replies_that_outgrow_memory_together_take_turns_and_stay_right(
 ):
     monkeypatch.setattr(scheduling, "_REPLY_ALLOWANCE", 8)
     driver = drive(config=WIDE, memory_mb=3)
-    budget, scheduler = driver.loop._budget, driver.loop.scheduler
+    budget, scheduler = driver.loop.budget, driver.loop.scheduler
     assert 2 * budget.sequence_bytes(250) <= budget.cache_bytes < 2 * budget.sequence_bytes(270)
     used, waited = [], []
 

@@ -1,5 +1,6 @@
 """Models share the process's budget, and only what stays is wired."""
 
+import time
 import weakref
 
 import mlx.core as mx
@@ -7,7 +8,7 @@ import pytest
 
 from ds4.model import device, memory
 from ds4.model.memory import MB
-from tests.support.driving import WIDE, text
+from tests.support.driving import PATIENCE, WIDE, text
 
 PAGE = 16 << 10
 
@@ -34,6 +35,18 @@ class TestSharing:
             driver.assert_cold(driver.run(text(20)))
         second.close()
         assert budget_bytes(first) == 40 * MB
+
+    def test_an_idle_model_gives_up_checkpoints_for_a_newcomer(self, drive):
+        first = drive(config=WIDE)
+        for seed in range(4):
+            first.run(text(20, seed), 1)
+        before = first.idle_status().checkpoint_bytes
+        drive(memory_mb=38)
+        deadline = time.monotonic() + PATIENCE
+        while first.engine.status().checkpoint_bytes == before and time.monotonic() < deadline:
+            time.sleep(0.02)
+        status = first.engine.status()
+        assert 0 < status.checkpoint_bytes < status.budget_bytes - status.weight_bytes < before
 
     def test_a_budget_that_the_user_set_stays_whole(self, drive):
         fixed, flexible = drive(memory_mb=30), drive()
