@@ -120,7 +120,7 @@ class Deployment:
 @contextmanager
 def deploy(model, *, keep_alive=5.0, **settings):
     with ExitStack() as stack:
-        service = start(Settings(model=str(model.path), kernels="off", **settings))
+        service = start(Settings(model=str(model.path), **{"kernels": "off", **settings}))
         stack.callback(service.close)
         url = stack.enter_context(serving(service, keep_alive=keep_alive))
         http = stack.enter_context(httpx2.Client(base_url=url, timeout=120, trust_env=False))
