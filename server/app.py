@@ -19,6 +19,8 @@ from ds4.server.http.access import Access
 from ds4.server.http.errors import Problem
 from ds4.server.http.guard import guard
 from ds4.server.http.wire import json_response
+from ds4.server.llama import inspection
+from ds4.server.llama.infill import infill
 from ds4.server.ollama import models as ollama_models
 from ds4.server.ollama import routes as ollama
 from ds4.server.ollama.call_ids import CallIds
@@ -47,6 +49,7 @@ def create_app(gateway: Gateway, access: Access) -> ASGIApp:
         "/v1/models/{id:path}": partial(get_model, gateway),
         "/v1/responses/{id}": partial(responses.retrieve, store),
         "/v1/responses/{id}/input_items": partial(responses.input_items, store),
+        "/props": partial(inspection.props, gateway),
         "/api/version": ollama_models.version,
         "/api/tags": partial(ollama_models.tags, gateway),
         "/api/ps": partial(ollama_models.running, gateway),
@@ -58,6 +61,10 @@ def create_app(gateway: Gateway, access: Access) -> ASGIApp:
         "/v1/responses/input_tokens": partial(responses.input_tokens, gateway, store),
         "/v1/messages": partial(messages, gateway),
         "/v1/messages/count_tokens": partial(count_tokens, gateway),
+        "/tokenize": partial(inspection.tokenize, gateway),
+        "/detokenize": partial(inspection.detokenize, gateway),
+        "/apply-template": partial(inspection.apply_template, gateway),
+        "/infill": partial(infill, gateway),
         "/api/show": partial(ollama_models.show, gateway),
         "/api/chat": partial(ollama.chat, gateway, CallIds()),
         "/api/generate": partial(ollama.generate, gateway),

@@ -90,6 +90,7 @@ class ChatFormat:
             clock=clock,
         )
         self._infill = find_infill_format(tokenizer, escaper)
+        self.named_tokens = tokenizer.named
         self.can_infill = self._infill is not None
 
     def prompt(self, chat: Chat) -> Prompt:
@@ -114,13 +115,13 @@ class ChatFormat:
         tokens = self._encoder.encode(text, "prompt", self._context, literals=False).tokens
         return Prompt(self._tokenizer.as_document(text, tokens), partial(whole_characters, text))
 
-    def token_prompt(self, tokens: Sequence[int]) -> Prompt:
+    def token_prompt(self, tokens: Sequence[int], field: str = "prompt") -> Prompt:
         """Raises a RequestError for an id that the model does not have."""
         last = self._vocabulary - 1
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token <= last:
-                cause = f"prompt has token {token}, but ids run from 0 to {last}"
-                raise RequestError(cause, "prompt")
+                cause = f"{field} has token {token}, but ids run from 0 to {last}"
+                raise RequestError(cause, field)
         return Prompt(list(tokens), partial(self.decode, tokens))
 
     def infill_prompt(self, infill: Infill) -> Prompt:

@@ -34,6 +34,7 @@ _KINDS: dict[str, Any] = {
     "logit_bias": dict[_Count, Annotated[float, Field(lt=inf)]],
     "seed": Integer,
     "max_tokens": _Count,
+    "min_tokens": _Count,
     "stop": tuple[str, ...],
     "prompt": Annotated[list[_Count], Field(fail_fast=True, strict=False)],
     "trust_remote_code": bool,

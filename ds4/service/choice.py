@@ -1,5 +1,6 @@
 """One reply: the engine's tokens in, the event stream out."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -18,6 +19,7 @@ from ds4.service.events import (
     FinishReason,
     Output,
     Progress,
+    PromptScored,
     Scored,
     Started,
     Timings,
@@ -31,8 +33,9 @@ class Choice:
     def __init__(
         self,
         index: int,
-        prompt_tokens: int,
+        prompt: Sequence[int],
         context: int,
+        scores_prompt: bool,
         parser: ReplyParser,
         token_bytes: Callable[[int], bytes],
         emit: Callable[[Event], None],
@@ -41,24 +44,29 @@ class Choice:
         self.parser = parser
         self.resume: Resume | None = None
         self.cancelled = False
-        self._prompt_tokens = prompt_tokens
-        self._free_tokens = context - prompt_tokens
+        self._prompt = prompt
+        self._generated: list[int] = []
+        self._free_tokens = context - len(prompt)
+        self._scores_prompt = scores_prompt
         self._token_bytes = token_bytes
         self._emit = emit
 
     def start(self, resume: Resume) -> None:
         self.resume = resume
-        self._emit(Started(self.index, self._prompt_tokens, resume.cached, resume.source))
+        self._emit(Started(self.index, len(self._prompt), resume.cached, resume.source))
+        if self._scores_prompt:
+            self.score_prompt([Token(self._prompt[0], math.nan)])
 
     def progress(self, computed: int) -> None:
         self._emit(Progress(self.index, computed))
 
     def score_prompt(self, tokens: Sequence[Token]) -> None:
-        for token in tokens:
-            self._score(token)
+        self._emit(PromptScored(self.index, tuple(map(self._scored, tokens))))
 
     def push(self, token: Token) -> bool:
-        self._score(token)
+        self._generated.append(token.id)
+        if token.logprob is not None:
+            self._emit(self._scored(token))
         self._output(self.parser.push(token.id))
         return self.parser.done
 
@@ -71,6 +79,8 @@ class Choice:
     def finish(self, outcome: Outcome) -> None:
         self.cancelled = outcome.reason == "cancelled"
         ended = outcome.reason == "stop"
+        if self._scores_prompt and outcome.stop_token is not None:
+            self._emit(self._scored(outcome.stop_token))
         self._output(self.parser.finish(ended))
         message = self.parser.message()
         reason: FinishReason = "length"
@@ -83,8 +93,10 @@ class Choice:
                 stop_string=self.parser.stop_string,
                 context_full=not ended and outcome.generated >= self._free_tokens,
                 message=message,
+                prompt=self._prompt,
+                generated=self._generated,
                 usage=Usage(
-                    prompt_tokens=self._prompt_tokens,
+                    prompt_tokens=len(self._prompt),
                     cached_tokens=self.resume.cached if self.resume else 0,
                     completion_tokens=outcome.generated,
                     reasoning_tokens=self.parser.reasoning_tokens,
@@ -101,10 +113,10 @@ class Choice:
     def fail(self, error: Ds4Error) -> None:
         self._emit(Failed(self.index, error))
 
-    def _score(self, token: Token) -> None:
-        if token.logprob is not None:
-            top = tuple(self._candidate(*pair) for pair in token.top)
-            self._emit(Scored(self.index, self._candidate(token.id, token.logprob), top))
+    def _scored(self, token: Token) -> Scored:
+        assert token.logprob is not None
+        top = tuple(self._candidate(*pair) for pair in token.top)
+        return Scored(self.index, self._candidate(token.id, token.logprob), top)
 
     def _output(self, deltas: Iterable[Delta]) -> None:
         for delta in deltas:

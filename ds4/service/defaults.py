@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ds4.chat.conversation import Thinking
+from ds4.chat.conversation import Infill, Thinking
 from ds4.errors import RequestError
 from ds4.service.checks import checked, checked_generation
 from ds4.service.info import ModelInfo
@@ -45,7 +45,7 @@ class Defaults:
             thinking = self._thinking(request.chat.thinking)
             request = replace(request, chat=replace(request.chat, thinking=thinking))
             thinks = self._settings.think if thinking.enabled is None else thinking.enabled
-        elif not isinstance(request.prompt, str):
+        elif not isinstance(request.prompt, str | Infill):
             request = replace(request, prompt=checked("prompt", request.prompt) or [])
         given = {k: value for k, value in vars(generation.sampling).items() if value is not None}
         # A vendor's penalties are meant for sampled chat. Greedy or raw text is the model's own.

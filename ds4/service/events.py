@@ -1,10 +1,12 @@
 """The one event stream behind every API.
 
-Each of a request's `n` choices yields Started, any Progress, then Output and Scored events,
-and ends with one Finished or Failed. Choices interleave. A choice may fail before it starts.
+Each of a request's `n` choices yields Started, any Progress and PromptScored, then Output and
+Scored events, and ends with one Finished or Failed. Choices interleave. A choice may fail before
+it starts.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ds4.chat.conversation import Message
@@ -70,6 +72,14 @@ class Scored:
     top: tuple[Candidate, ...]
 
 
+@dataclass(frozen=True)
+class PromptScored:
+    """The next tokens of the prompt. Nothing predicts the first, so its log-probability is NaN."""
+
+    choice: int
+    scores: tuple[Scored, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Finished:
     choice: int
@@ -79,6 +89,9 @@ class Finished:
     """The reason is "length", and no higher limit would have given more tokens."""
     message: Message
     """The choice's Output events, joined into one message."""
+    prompt: Sequence[int] = field(default=(), repr=False)
+    generated: Sequence[int] = field(default=(), repr=False)
+    """The reply's tokens, without the stop token."""
     usage: Usage
     timings: Timings
     drafts: DraftCounts
@@ -90,4 +103,5 @@ class Failed:
     error: Ds4Error
 
 
-Event = Started | Progress | Output | Scored | Finished | Failed
+BeforeFirstToken = Started | Progress | PromptScored
+Event = BeforeFirstToken | Output | Scored | Finished | Failed

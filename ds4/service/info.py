@@ -14,6 +14,7 @@ class ModelInfo(Profile):
     """More names to list it under. It answers to any name."""
     created: int
     """When it was loaded, in seconds since the epoch."""
+    max_batch: int
     thinks: bool
     thinking: str
     """Whether and how the model thinks, in words."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ds4.chat.conversation import Chat
+from ds4.chat.conversation import Chat, Infill
 from ds4.engine.request import Sampling
 
 
@@ -11,11 +11,15 @@ from ds4.engine.request import Sampling
 class Generation:
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None
-    """Lowered to the tokens that are left in the context."""
+    """Lowered to the tokens that are left in the context. 0 only fills the cache."""
+    min_tokens: int = 0
+    """No stop token is drawn before the reply is this long."""
     stop: tuple[str, ...] = ()
     n: int = 1
     logprobs: int | None = None
     """None reports none; 0 only each token's own; more adds that many alternatives."""
+    scores_prompt: bool = False
+    """`logprobs` also covers the prompt, which is then computed anew, and the stop token."""
     ignore_eos: bool = False
 
 
@@ -23,10 +27,15 @@ class Generation:
 class ChatRequest:
     chat: Chat
     generation: Generation = Generation()
+    context: Sequence[int] | None = None
+    """Set if the client holds the conversation as tokens: an earlier prompt and its reply.
+
+    Its next prompt will start with this one's own tokens, so nothing is rebuilt for it.
+    """
 
 
 @dataclass(frozen=True)
 class CompletionRequest:
-    prompt: str | Sequence[int]
-    """No template is applied, and text that spells a control token becomes that token."""
+    prompt: str | Sequence[int] | Infill
+    """No chat template is applied. In a string, a control token's spelling is that token."""
     generation: Generation = Generation()

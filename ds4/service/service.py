@@ -1,14 +1,14 @@
 """The one door to the model, for every API."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from queue import SimpleQueue
 from typing import Protocol
 
-from ds4.chat.conversation import Chat
+from ds4.chat.conversation import Chat, Infill
 from ds4.chat.format import ChatFormat
 from ds4.chat.prompt.plan import Prompt
 from ds4.engine.engine import Engine
@@ -16,6 +16,7 @@ from ds4.engine.request import Request
 from ds4.engine.status import Status
 from ds4.errors import ContextOverflowError, RequestError
 from ds4.service.choice import Choice
+from ds4.service.context import prompt_after
 from ds4.service.continuation import Continuation
 from ds4.service.defaults import Defaults
 from ds4.service.events import Event, Failed, Finished
@@ -73,17 +74,20 @@ class Service:
         emit: Callable[[Event], None],
     ) -> Turn:
         generation, sampling = request.generation, request.generation.sampling
-        chat, stop_ids = prompt.chat, self._chats.stop_ids.ids | prompt.stop_ids
+        is_chat = isinstance(request, ChatRequest)
+        stop_ids = self._chats.stop_ids.ids | prompt.stop_ids
         shared = Request(
             prompt=prompt.tokens,
-            max_tokens=self._reply_limit(prompt, generation, "messages" if chat else "prompt"),
+            max_tokens=self._reply_limit(prompt, generation, "messages" if is_chat else "prompt"),
             stop_ids=frozenset() if generation.ignore_eos else stop_ids,
+            min_tokens=generation.min_tokens,
             logprobs=generation.logprobs,
+            prompt_logprobs=generation.logprobs if generation.scores_prompt else None,
             marks=prompt.marks,
         )
-        turn = Turn(chat, prompt, self._engine, emit, self._queue_follow_up)
+        turn = Turn(prompt.chat, prompt, self._engine, emit, self._queue_follow_up)
         for index in range(generation.n):
-            if chat is None:
+            if not is_chat:
                 parser = self._chats.raw_parser(generation.stop)
             else:
                 parser = self._chats.parser(
@@ -92,8 +96,9 @@ class Service:
             turn.choices.append(
                 Choice(
                     index,
-                    len(prompt.tokens),
+                    prompt.tokens,
                     self.info.context,
+                    generation.scores_prompt,
                     parser,
                     self._chats.token_bytes,
                     turn.emit,
@@ -125,11 +130,20 @@ class Service:
         with closing(self.submit(request, inbox.put)):
             yield receive()
 
-    def count_tokens(self, chat: Chat) -> int:
-        return self._chats.count(chat)
+    @property
+    def chat_format(self) -> ChatFormat:
+        return self._chats
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self._chats.decode(tokens)
+    def count_tokens(self, chat: Chat) -> int:
+        """The length of the prompt that `submit` would make of this chat."""
+        return self._chats.count(self._with_defaults(chat).chat)
+
+    def prompt_text(self, chat: Chat) -> str:
+        return self._chats.prompt_text(self._with_defaults(chat).chat)
+
+    def default_generation(self) -> Generation:
+        """What a chat gets if it sets nothing."""
+        return self._with_defaults(Chat(())).generation
 
     def status(self) -> Status:
         return self._engine.status()
@@ -144,9 +158,19 @@ class Service:
         self._follow_ups.shutdown()
         self._request_log.close()
 
+    def _with_defaults(self, chat: Chat) -> ChatRequest:
+        request = self._defaults.resolve(ChatRequest(chat))
+        assert isinstance(request, ChatRequest)
+        return request
+
     def _prompt(self, request: ChatRequest | CompletionRequest) -> Prompt:
         if isinstance(request, ChatRequest):
-            return self._chats.prompt(request.chat)
+            if request.context is None:
+                return self._chats.prompt(request.chat)
+            self._free_tokens(len(request.context), "context")
+            return prompt_after(self._chats, request.context, request.chat)
+        if isinstance(request.prompt, Infill):
+            return self._chats.infill_prompt(request.prompt)
         if not request.prompt:
             raise RequestError("prompt is empty", "prompt")
         if isinstance(request.prompt, str):
@@ -156,12 +180,15 @@ class Service:
     def _reply_limit(self, prompt: Prompt, generation: Generation, field: str) -> int:
         if not prompt.tokens:
             raise RequestError("the prompt has no tokens", field)
-        free_tokens = self.info.context - len(prompt.tokens)
-        if free_tokens < 1:
-            raise ContextOverflowError(len(prompt.tokens), self.info.context - 1, field)
-        if generation.max_tokens is not None and generation.max_tokens < 1:
-            raise RequestError("max_tokens must be at least 1", "max_tokens")
-        return min(generation.max_tokens or free_tokens, free_tokens)
+        free_tokens = self._free_tokens(len(prompt.tokens), field)
+        limit = generation.max_tokens
+        return free_tokens if limit is None else min(limit, free_tokens)
+
+    def _free_tokens(self, used: int, field: str) -> int:
+        """What is left of the context. Raises ContextOverflowError if nothing is."""
+        if used >= self.info.context:
+            raise ContextOverflowError(used, self.info.context - 1, field)
+        return self.info.context - used
 
     def _queue_follow_up(self, turn: Turn) -> None:
         with suppress(RuntimeError):  # The service has closed.

@@ -42,7 +42,7 @@ def start(settings: Settings, host: Host | None = None) -> Service:
     except BaseException:
         engine.close()
         raise
-    info = _describe(source, profile, chats)
+    info = _describe(source, profile, chats, settings.max_batch)
     log.info("Thinking: %s", chats.thinker.summary)
     log.info("Tool calls: %s", info.tool_format)
     for token in info.stop_tokens:
@@ -65,12 +65,15 @@ def _start_engine(source: ModelSource, settings: Settings, host: Host) -> tuple[
     return Engine(build, release_thread, settings.step_timeout, host.wait), profiles[0]
 
 
-def _describe(source: ModelSource, profile: Profile, chats: ChatFormat) -> ModelInfo:
+def _describe(
+    source: ModelSource, profile: Profile, chats: ChatFormat, max_batch: int
+) -> ModelInfo:
     return ModelInfo(
         **vars(profile),
         name=source.name,
         aliases=ALIASES if profile.architecture == DEEPSEEK_V4 else (),
         created=int(time.time()),
+        max_batch=max_batch,
         thinks=chats.thinks,
         thinking=chats.thinker.summary,
         tool_format=chats.capabilities.tools.summary,

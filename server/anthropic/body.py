@@ -25,7 +25,6 @@ from ds4.server.common.shapes import (
     Shape,
     StopList,
     Tools,
-    is_unfinished,
     refuse,
 )
 from ds4.server.common.tools import Format
@@ -137,7 +136,7 @@ class MessagesBody(SamplingFields):
             schema=answer.answer_schema(),
             strict_schema=answer.strict,
             template_options=self.chat_template_kwargs,
-            continue_last=is_unfinished(messages),
+            continue_last=None,
         )
 
 

@@ -7,7 +7,7 @@ from ds4.server.common.arguments import parse_arguments
 from ds4.server.common.encoder import Encoder
 from ds4.server.http.errors import Problem
 from ds4.server.http.wire import NAMED_EVENTS, Frame, Json, new_id
-from ds4.service.events import Event, Finished, Output, Progress, Started
+from ds4.service.events import BeforeFirstToken, Event, Finished, Output, Started
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 # Reasoning comes back as plain text, so there is nothing to verify. Clients still drop
@@ -33,7 +33,7 @@ class MessageEncoder(Encoder):
         self._unsent_start: list[Frame] = []
 
     def add(self, event: Event) -> Iterator[Frame]:
-        if not isinstance(event, Started | Progress):
+        if not isinstance(event, BeforeFirstToken):
             yield from self._unsent_start
             self._unsent_start = []
         match event:

@@ -17,7 +17,7 @@ class Encoder(ABC):
     def add(self, event: Event) -> Iterable[Frame]:
         """Takes the next event, which is never Failed, and gives the frames to send for it.
 
-        Started and Progress give none, because clients time the first token by the first frame.
+        Events before the first token give none, because clients time it by the first frame.
         """
 
     def end(self) -> Iterable[Frame]:

@@ -21,7 +21,6 @@ class SamplingFields(Shape):
     unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
         "dry_multiplier": (0,),
         "dynatemp_range": (0,),
-        "min_tokens": (0,),
         "mirostat": (0,),
         "tfs_z": (1,),
         "typical_p": (1,),
@@ -38,6 +37,7 @@ class SamplingFields(Shape):
     frequency_penalty: Penalty | None = None
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
     seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
+    min_tokens: Annotated[Integer, Field(ge=0)] = 0
     ignore_eos: bool = False
 
     @field_validator("logit_bias")
@@ -69,6 +69,7 @@ class SamplingFields(Shape):
         return Generation(
             sampling=sampling,
             max_tokens=max_tokens,
+            min_tokens=self.min_tokens,
             stop=tuple(stop),
             n=n,
             logprobs=logprobs,

@@ -18,7 +18,6 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError, core_schema
 
-from ds4.chat.conversation import Message
 from ds4.server.http.body import field_name, invalid
 from ds4.server.http.limits import MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
 from ds4.server.http.wire import Json
@@ -122,9 +121,3 @@ Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 StopList = Annotated[Many[Stop], Field(max_length=MAX_STOPS)]
 Stops = Annotated[StopList, string_or_list(str)]
 AS_TYPE = BeforeValidator(lambda value: {"type": value} if isinstance(value, str) else value)
-
-
-def is_unfinished(messages: Sequence[Message]) -> bool:
-    """Whether the conversation ends in assistant text that the reply can carry on."""
-    last = messages[-1]
-    return last.role == "assistant" and not last.tool_calls

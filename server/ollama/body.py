@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ds4.chat.conversation import Chat, Message, Thinking
+from ds4.chat.conversation import Chat, Infill, Message, Thinking
 from ds4.server.common.content import placeholder, refuse_new_attachments
 from ds4.server.common.sampling import Alternatives, SamplingFields
 from ds4.server.common.shapes import (
@@ -16,7 +16,6 @@ from ds4.server.common.shapes import (
     Stops,
     Tools,
     expecting,
-    is_unfinished,
 )
 from ds4.server.common.tools import Call, FunctionTool
 from ds4.server.http.body import invalid
@@ -87,6 +86,7 @@ class ChatMessage(Shape):
 class ChatBody(OllamaBody):
     messages: Messages[ChatMessage] = Field(default_factory=list)
     tools: Tools[FunctionTool] = Field(default_factory=list)
+    truncate: bool = True
 
     @model_validator(mode="after")
     def _can_be_honoured(self) -> Self:
@@ -101,28 +101,35 @@ class ChatBody(OllamaBody):
             thinking=thinking,
             schema=self.answer_schema(),
             strict_schema=False,
-            continue_last=is_unfinished(messages),
+            truncate=self.truncate,
+            continue_last=None,
         )
         return ChatRequest(chat, self.generation())
 
 
 class GenerateBody(OllamaBody):
     unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
-        "context": ([],),
         "images": ([],),
-        "suffix": ("",),
         "template": ("",),
     }
 
     prompt: str = ""
     system: str = ""
+    suffix: str = ""
+    context: Many[int] = Field(default_factory=list)
     raw: bool = False
+
+    @property
+    def is_chat(self) -> bool:
+        return not (self.raw or self.suffix)
 
     def request(self, thinking: Thinking) -> ChatRequest | CompletionRequest:
         if self.raw:
-            if self.system or self.format != "":
-                raise invalid("system" if self.system else "format", "cannot be used with raw")
+            self._refuse_with("raw", "system", "format", "context", "suffix")
             return CompletionRequest(self.prompt, self.generation())
+        if self.suffix:
+            self._refuse_with("suffix", "format", "context")
+            return CompletionRequest(Infill(self.prompt, self.suffix), self.generation())
         system = [Message("system", self.system)] if self.system else []
         chat = Chat(
             (*system, Message("user", self.prompt)),
@@ -130,4 +137,9 @@ class GenerateBody(OllamaBody):
             schema=self.answer_schema(),
             strict_schema=False,
         )
-        return ChatRequest(chat, self.generation())
+        return ChatRequest(chat, self.generation(), self.context)
+
+    def _refuse_with(self, mode: str, *fields: str) -> None:
+        for field in fields:
+            if getattr(self, field) not in ("", []):
+                raise invalid(field, f"cannot be used with {mode}")

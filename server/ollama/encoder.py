@@ -29,6 +29,10 @@ class LinesEncoder(Encoder):
     def fields(self, message: Message) -> Json:
         """Where this route's lines hold the output."""
 
+    def summary(self, event: Finished) -> Json:
+        """What the last line has beside the output."""
+        return _counts(event)
+
     def add(self, event: Event) -> Iterator[Frame]:
         match event:
             case Output(delta=Text(text)):
@@ -42,7 +46,7 @@ class LinesEncoder(Encoder):
                 # Arguments are objects here, so calls cannot be sent in pieces.
                 if calls := event.message.tool_calls:
                     yield self._next_line(Message("assistant", tool_calls=calls))
-                yield self._next_line(_NOTHING) | _summary(event)
+                yield self._next_line(_NOTHING) | self.summary(event)
 
     def keep_alive(self) -> Iterable[Frame]:
         return [self._line(_NOTHING, [])]
@@ -52,7 +56,7 @@ class LinesEncoder(Encoder):
 
     def whole(self) -> Json:
         assert self._finished is not None
-        return self._line(self._finished.message, self._logprobs) | _summary(self._finished)
+        return self._line(self._finished.message, self._logprobs) | self.summary(self._finished)
 
     def loaded(self) -> Json:
         """The answer to an empty request, by which clients ask for a model to be loaded."""
@@ -88,6 +92,14 @@ class OllamaChatEncoder(LinesEncoder):
 
 
 class GenerateEncoder(LinesEncoder):
+    def __init__(self, model: str, *, gives_context: bool) -> None:
+        super().__init__(model)
+        self._gives_context = gives_context
+
+    def summary(self, event: Finished) -> Json:
+        context = {"context": [*event.prompt, *event.generated]} if self._gives_context else {}
+        return _counts(event) | context
+
     def fields(self, message: Message) -> Json:
         return {"response": message.content, **_thinking(message)}
 
@@ -101,7 +113,7 @@ def _call(index: int, call: ToolCall) -> Json:
     return {"id": call.id, "function": function}
 
 
-def _summary(event: Finished) -> Json:
+def _counts(event: Finished) -> Json:
     usage, timings = event.usage, event.timings
     total = timings.queue_seconds + timings.prefill_seconds + timings.decode_seconds
     return {

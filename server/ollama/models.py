@@ -36,7 +36,12 @@ async def running(gateway: Gateway, request: Request) -> Response:
 
 async def show(gateway: Gateway, request: Request) -> Response:
     info = gateway.service.info
-    abilities = {"completion": True, "tools": True, "thinking": info.thinks}
+    abilities = {
+        "completion": True,
+        "tools": True,
+        "thinking": info.thinks,
+        "insert": gateway.service.chat_format.can_infill,
+    }
     return json_response(
         {
             "modified_at": _loaded_at(info),

@@ -25,7 +25,7 @@ async def chat(gateway: Gateway, ids: CallIds, request: Request) -> Response:
 
 async def generate(gateway: Gateway, request: Request) -> Response:
     raw, body = await read_body(request, GenerateBody.read)
-    encoder = GenerateEncoder(gateway.service.info.name)
-    if not body.prompt:
+    encoder = GenerateEncoder(gateway.service.info.name, gives_context=body.is_chat)
+    if not (body.prompt or body.suffix):
         return json_response(encoder.loaded())
     return gateway.respond(encoder, body.request(read_thinking(raw)), stream=body.stream)

@@ -15,7 +15,6 @@ from ds4.server.common.shapes import (
     Name,
     Shape,
     Tools,
-    is_unfinished,
     refuse,
 )
 from ds4.server.common.tools import Call, Format, FunctionTool
@@ -131,7 +130,8 @@ class ChatBody(ChoicesBody):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     chat_template_kwargs: Json = Field(default_factory=dict)
-    continue_final_message: bool = True
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool = False
 
     @model_validator(mode="after")
     def _can_be_honoured(self) -> Self:
@@ -143,6 +143,9 @@ class ChatBody(ChoicesBody):
     def request(self, thinking: Thinking) -> ChatRequest:
         messages = tuple(message.message() for message in self.messages)
         functions = (tool.function for tool in self.tools)
+        continues = self.continue_final_message
+        if continues is None and self.add_generation_prompt:
+            continues = False
         chat = Chat(
             messages,
             tools=tuple(f.tool() for f in functions if self.tool_choice.allows(f.name)),
@@ -151,7 +154,7 @@ class ChatBody(ChoicesBody):
             schema=self.response_format.answer_schema(),
             strict_schema=(self.response_format.json_schema or self.response_format).strict,
             template_options=self.chat_template_kwargs,
-            continue_last=self.continue_final_message and is_unfinished(messages),
+            continue_last=continues,
         )
         logprobs = self.top_logprobs if self.logprobs else None
         return ChatRequest(

@@ -15,7 +15,14 @@ from ds4.server.common.shapes import Limit, MaxTokens, Shape, Stops
 from ds4.server.http.errors import Problem
 from ds4.server.http.limits import MAX_CHOICES
 from ds4.server.http.wire import DATA_EVENTS, Frame, Json, new_id
-from ds4.service.events import Event, Finished, Output, Progress, Scored, Started
+from ds4.service.events import (
+    BeforeFirstToken,
+    Event,
+    Finished,
+    Output,
+    PromptScored,
+    Scored,
+)
 
 
 class StreamOptions(Shape):
@@ -85,7 +92,7 @@ class ChoicesEncoder(Encoder):
 
     def add(self, event: Event) -> Iterator[Frame]:
         choice = event.choice
-        if choice not in self._opened and not isinstance(event, Started | Progress):
+        if choice not in self._opened and not isinstance(event, BeforeFirstToken):
             self._opened.add(choice)
             if opening := self.opening(choice):
                 yield self._chunk(choice, opening)
@@ -94,6 +101,8 @@ class ChoicesEncoder(Encoder):
                 yield self._chunk(choice, self.piece(event.delta))
             case Scored():
                 self._unsent_scores.setdefault(choice, []).append(event)
+            case PromptScored():
+                self._unsent_scores.setdefault(choice, []).extend(event.scores)
             case Finished():
                 self._finished[choice] = event
                 chunk = self._chunk(choice, self.piece(None), event.reason)

@@ -1,19 +1,23 @@
 """/v1/completions: raw text or token ids, with no chat template."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
 from typing import Annotated, ClassVar, Self
 
 from pydantic import BeforeValidator, model_validator
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ds4.chat.conversation import Infill
 from ds4.chat.output.deltas import Delta, Text
 from ds4.server.common.figures import logprob
 from ds4.server.common.sampling import Alternatives
 from ds4.server.common.shapes import Limit, Many, expecting, refuse
 from ds4.server.gateway import Gateway
-from ds4.server.http.body import invalid, read_body
+from ds4.server.http.body import read_body
 from ds4.server.http.limits import MAX_CHOICES
 from ds4.server.http.wire import Json
 from ds4.server.openai.choices import ChoicesBody, ChoicesEncoder
@@ -27,23 +31,15 @@ _EXPECTED = expecting("a string, a list of token ids, or a list of either")
 
 async def completions(gateway: Gateway, request: Request) -> Response:
     _, body = await read_body(request, CompletionBody.read)
-    prompts = body.prompt
-    echoes = [""] * len(prompts)
-    if body.echo:
-        echoes = [await asyncio.to_thread(_spell, gateway.service, prompt) for prompt in prompts]
-    generation = body.build_generation(body.max_tokens, body.stop, body.logprobs, body.n)
-    encoder = CompletionEncoder(gateway.service.info.name, body, echoes)
-    requests = [CompletionRequest(prompt, generation) for prompt in prompts]
-    return gateway.respond(encoder, *requests, stream=body.stream)
+    echoes = await asyncio.to_thread(_echoes, gateway.service, body) if body.echo else None
+    encoder = CompletionEncoder(gateway.service.info.name, body, echoes or [""] * len(body.prompt))
+    return gateway.respond(encoder, *body.requests(), stream=body.stream)
 
 
-def _spell(service: Service, prompt: Prompt) -> str:
-    if isinstance(prompt, str):
-        return prompt
-    # This runs before the service has checked the ids.
-    if not all(0 <= token < service.info.vocabulary for token in prompt):
-        raise invalid("prompt", f"token ids must be from 0 to {service.info.vocabulary - 1}")
-    return service.decode(prompt)
+def _echoes(service: Service, body: "CompletionBody") -> list[str]:
+    # Ids past the context are left unspelled, since such a prompt is about to be refused.
+    chats, most = service.chat_format, service.info.context
+    return [p if isinstance(p, str) else chats.token_prompt(p[:most]).text for p in body.prompt]
 
 
 def _as_list(prompt: object) -> object:
@@ -55,10 +51,10 @@ class CompletionBody(ChoicesBody):
     unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
         **ChoicesBody.unsupported,
         "response_format": ({"type": "text"},),
-        "suffix": ("",),
     }
 
     prompt: Annotated[Many[Prompt], _EXPECTED, BeforeValidator(_as_list)]
+    suffix: str = ""
     echo: bool = False
     logprobs: Alternatives | None = None
     best_of: Limit | None = None
@@ -67,11 +63,18 @@ class CompletionBody(ChoicesBody):
     def _can_be_honoured(self) -> Self:
         if self.best_of not in (None, 1, self.n):
             raise refuse("best_of", "not supported by this server")
-        if self.echo and self.logprobs is not None:
-            raise refuse("logprobs", "not available for the prompt, so not together with echo")
+        if self.suffix and (self.echo or not all(isinstance(each, str) for each in self.prompt)):
+            raise refuse("suffix", "needs a prompt that is text, and cannot go with echo")
         if len(self.prompt) * self.n > MAX_CHOICES:
             raise refuse("prompt", f"prompts times n must be at most {MAX_CHOICES}")
         return self
+
+    def requests(self) -> Iterator[CompletionRequest]:
+        generation = self.build_generation(self.max_tokens, self.stop, self.logprobs, self.n)
+        generation = replace(generation, scores_prompt=self.echo and self.logprobs is not None)
+        for prompt in self.prompt:
+            gap = Infill(prompt, self.suffix) if self.suffix and isinstance(prompt, str) else None
+            yield CompletionRequest(gap or prompt, generation)
 
 
 class CompletionEncoder(ChoicesEncoder):
@@ -81,7 +84,7 @@ class CompletionEncoder(ChoicesEncoder):
     def __init__(self, model: str, body: CompletionBody, echoes: list[str]) -> None:
         super().__init__(model, body)
         self._echoes = [echo for echo in echoes for _ in range(body.n)]
-        self._offsets = [0] * len(self._echoes)
+        self._offsets: dict[int, int] = {}
 
     def opening(self, choice: int) -> Json | None:
         return {"text": self._echoes[choice]} if self._echoes[choice] else None
@@ -93,17 +96,27 @@ class CompletionEncoder(ChoicesEncoder):
         return {"text": self._echoes[finished.choice] + finished.message.content}
 
     def logprobs(self, choice: int, scores: list[Scored]) -> Json:
-        offsets = []
-        for scored in scores:
-            offsets.append(self._offsets[choice])
-            # Every byte but a UTF-8 continuation starts a character.
-            self._offsets[choice] += sum(byte & 0xC0 != 0x80 for byte in scored.token.data)
+        # Every byte but a UTF-8 continuation starts a character.
+        lengths = [sum(byte & 0xC0 != 0x80 for byte in scored.token.data) for scored in scores]
+        # An echo's scores come first and together. They may begin with a BOS that its text lacks.
+        echo = self._echoes[choice]
+        start = self._offsets.get(choice, len(echo) - sum(lengths) if echo else 0)
+        *offsets, self._offsets[choice] = accumulate(lengths, initial=start)
+        known = [None if math.isnan(scored.token.logprob) else scored for scored in scores]
         return {
             "tokens": [_name(scored.token) for scored in scores],
-            "token_logprobs": [logprob(scored.token) for scored in scores],
-            "top_logprobs": [{_name(top): logprob(top) for top in s.top} for s in scores],
-            "text_offset": offsets,
+            "token_logprobs": [scored and logprob(scored.token) for scored in known],
+            "top_logprobs": [scored and _alternatives(scored) for scored in known],
+            "text_offset": [max(offset, 0) for offset in offsets],
         }
+
+
+def _alternatives(scored: Scored) -> dict[str, float]:
+    """Of two tokens with one spelling, the likelier is kept."""
+    best: dict[str, float] = {}
+    for top in scored.top:
+        best.setdefault(_name(top), logprob(top))
+    return best
 
 
 def _name(candidate: Candidate) -> str:

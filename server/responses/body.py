@@ -1,7 +1,7 @@
 """A Responses request, and its translation."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -63,6 +63,7 @@ class ResponsesBody(SamplingFields):
     reasoning: ReasoningOptions = ReasoningOptions()
     include: Many[str] = Field(default_factory=list)
     top_logprobs: Alternatives = 0
+    truncation: Literal["auto", "disabled"] = "disabled"
     metadata: dict[str, str] = Field(default_factory=dict)
     chat_template_kwargs: Json = Field(default_factory=dict)
 
@@ -91,6 +92,7 @@ class ResponsesBody(SamplingFields):
             thinking=thinking,
             schema=self.text.format.answer_schema(),
             strict_schema=self.text.format.strict,
+            truncate=self.truncation == "auto",
             template_options=self.chat_template_kwargs,
         )
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include

@@ -22,7 +22,7 @@ from ds4.server.responses.output import (
     Thought,
 )
 from ds4.server.responses.tools import Offered
-from ds4.service.events import Event, Finished, Output, Progress, Scored, Started
+from ds4.service.events import BeforeFirstToken, Event, Finished, Output, Scored
 
 _ECHOED = {
     "instructions",
@@ -33,6 +33,7 @@ _ECHOED = {
     "store",
     "temperature",
     "top_p",
+    "truncation",
 }
 
 
@@ -82,7 +83,7 @@ class ResponseEncoder(Encoder):
         self._scores: list[Scored] = []
 
     def add(self, event: Event) -> Iterator[Frame]:
-        if not isinstance(event, Started | Progress):
+        if not isinstance(event, BeforeFirstToken):
             yield from self._announce()
         match event:
             case Output():

@@ -1,3 +1,5 @@
+import mlx.core as mx
+import mlx_lm
 import pytest
 
 from tests.server.deployment import ANSWER, deploy
@@ -51,6 +53,37 @@ def test_logprobs_name_bytes_and_count_characters(talker):
     assert logprobs.text_offset == [0, 1, 1, 1]
     assert [len(top) for top in logprobs.top_logprobs] == [2] * 4
     assert [max(top.values()) for top in logprobs.top_logprobs] == logprobs.token_logprobs
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_an_echo_has_the_prompts_logprobs(babbler, max_tokens):
+    prompts = [babbler.model.encode(text) for text in ("Hello there", "H")]
+    fields = {"prompt": prompts, "echo": True, "logprobs": 2, "max_tokens": max_tokens}
+    babbler.post(COMPLETIONS, prompt=prompts[0], max_tokens=1)  # A cache hit must skip no token.
+    long, short = (choice["logprobs"] for choice in babbler.post(COMPLETIONS, **fields)["choices"])
+    count = len(prompts[0])
+    assert ("".join(long["tokens"][:count]), len(short["tokens"])) == (
+        "Hello there",
+        1 + max_tokens,
+    )
+    assert long["text_offset"] == list(range(count + max_tokens))
+    assert (long["token_logprobs"][0], long["top_logprobs"][0]) == (None, None)
+
+    logits = mlx_lm.load(str(babbler.model.path))[0](mx.array([prompts[0][:-1]]))[0]
+    expected = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
+    own = [expected[place, token].item() for place, token in enumerate(prompts[0][1:])]
+    assert long["token_logprobs"][1:count] == pytest.approx(own, abs=1e-3)
+    best = [max(top.values()) for top in long["top_logprobs"][1:count]]
+    assert best == pytest.approx(expected.max(axis=-1).tolist(), abs=1e-3)
+
+    chunks = [chunk["choices"][0] for chunk in babbler.frames(COMPLETIONS, **fields)]
+    scored = [chunk["logprobs"] for chunk in chunks if chunk["index"] == 0 and chunk["logprobs"]]
+    assert [token for each in scored for token in each["tokens"]][:count] == long["tokens"][:count]
+
+
+def test_an_echo_lists_the_stop_token_since_lm_eval_drops_the_last_entry(talker):
+    listed = tokens(talker, prompt=ANSWER, echo=True, max_tokens=1)
+    assert ("".join(listed[:-1]), listed[-1]) == (ANSWER, "<|im_end|>")
 
 
 def test_ignore_eos_runs_to_the_limit(talker):

@@ -21,6 +21,33 @@ def test_a_limit_of_minus_one_is_none(talker, path):
 
 
 @pytest.mark.parametrize("path", LIMITS)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_limit_of_zero_only_fills_the_cache(talker, path, stream):
+    body = json.loads(json.dumps(BODIES[path]).replace("Hello", f"{stream}{path}" * 5))
+    before = talker.metrics()
+    response = talker.send(path, **body, **{LIMITS[path]: 0}, stream=stream)
+    assert any(word in response.text for word in ('"length"', '"incomplete"', '"max_tokens"'))
+    talker.settle()
+    warmed = talker.metrics()
+    assert warmed["ds4_generated_tokens_total"] == before["ds4_generated_tokens_total"]
+    assert ANSWER in json.dumps(talker.post(path, **body))
+    after = talker.metrics()
+    prompt, cached = (
+        after[name] - warmed[name]
+        for name in ("ds4_prompt_tokens_total", "ds4_cached_tokens_total")
+    )
+    assert prompt - cached == 1
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_min_tokens_holds_the_stop_token_back(talker, path):
+    before = talker.metrics()["ds4_generated_tokens_total"]
+    limits = {"min_tokens": 20, LIMITS.get(path, "num_predict"): 20}
+    talker.post(path, **(limits if path in LIMITS else {"options": limits}))
+    assert talker.metrics()["ds4_generated_tokens_total"] - before == 20
+
+
+@pytest.mark.parametrize("path", LIMITS)
 @pytest.mark.parametrize("prefix", ["", "/v1/v1"])
 def test_a_path_may_lack_or_repeat_its_version(talker, path, prefix):
     odd = prefix + path.removeprefix("/v1")

@@ -120,6 +120,29 @@ def test_generate_uses_the_template_unless_raw(talker):
     assert "".join(line.response for line in lines) == "€\u2028\ufffd quoth"
 
 
+@both_ways
+def test_a_context_continues_the_conversation_from_the_cache(talker, stream):
+    def generate(prompt, **fields):
+        reply = talker.ollama.generate("any", prompt, system="Be brief.", stream=stream, **fields)
+        return list(reply)[-1] if stream else reply
+
+    first = generate(f"One {stream}")
+    assert talker.model.decode(first.context).endswith(f"{THOUGHT}</think>\n\n{ANSWER}")
+    talker.settle()
+    before = talker.metrics()["ds4_cached_tokens_total"]
+    second = generate("Two", context=first.context)
+    assert talker.metrics()["ds4_cached_tokens_total"] - before >= len(first.context)
+    assert talker.model.decode(second.context) == talker.model.decode(first.context) + (
+        f"<|im_end|>\n<|im_start|>user\nTwo<|im_end|>\n<|im_start|>assistant\n"
+        f"<think>\n{THOUGHT}</think>\n\n{ANSWER}"
+    )
+    assert stream or (second.thinking, second.response) == (THOUGHT, ANSWER)
+    for context, cause in (([10**6], "context has token"), ([1] * 2000, "too long")):
+        with pytest.raises(ollama.ResponseError, match=cause):
+            generate("Two", context=context)
+    assert "context" not in talker.post("/api/generate", raw=True)
+
+
 def test_an_empty_request_only_loads(talker):
     assert talker.ollama.generate("any").done_reason == "load"
     assert talker.ollama.chat("any").done_reason == "load"

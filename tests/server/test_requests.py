@@ -67,7 +67,9 @@ WRONG = [
     (COMPLETIONS, {"prompt": ["a", "b"], "n": 65}, "prompt"),
     (COMPLETIONS, {"suffix": "end"}, "suffix"),
     (COMPLETIONS, {"best_of": 3}, "best_of"),
-    (COMPLETIONS, {"echo": True, "logprobs": 1}, "logprobs"),
+    (COMPLETIONS, {"prompt": [1], "suffix": "end"}, "suffix"),
+    (CHAT, {"min_tokens": -1}, "min_tokens"),
+    (RESPONSES, {"truncation": "middle"}, "truncation"),
     (RESPONSES, {"input": []}, "input"),
     (RESPONSES, {"input": said({"type": "input_image"})}, "input[0].content[0].type"),
     (RESPONSES, {"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id"),
@@ -89,7 +91,7 @@ WRONG = [
     (OLLAMA_CHAT, {"options": {"temperature": "hot"}}, "options.temperature"),
     (OLLAMA_CHAT, {"format": "yaml"}, "format"),
     (GENERATE, {"raw": True, "system": "Be brief."}, "system"),
-    (GENERATE, {"context": [1]}, "context"),
+    (GENERATE, {"context": [1], "raw": True}, "context"),
 ]
 
 

@@ -5,6 +5,7 @@ from functools import cache, lru_cache
 
 from llguidance import LLMatcher, LLParserLimits
 
+from ds4.cancellation import check_cancelled
 from ds4.chat.grammar.inputs import JsonSpelling, RawSpelling, Spelling
 from ds4.chat.grammar.lark import SchemaError
 from ds4.chat.grammar.masks import Vocabulary
@@ -39,6 +40,7 @@ class Compiler:
             return self._vocabulary
 
     def _compile(self, lark: str) -> LLMatcher:
+        check_cancelled()
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self.vocabulary().trie, lark, log_level=0, limits=limits)
         if matcher.is_error():

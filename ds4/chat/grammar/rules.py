@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from llguidance import LLMatcher
 
+from ds4.cancellation import check_cancelled
 from ds4.chat.conversation import Chat, Tool
 from ds4.chat.grammar.compiler import Compiler, schema_error
 from ds4.chat.grammar.constraint import Rules
@@ -154,6 +155,7 @@ def _first_enforceable(
     """The first schema for which `build` makes a valid rule. Else raises the last one's error."""
     failure = SchemaError("there is no schema")
     for schema in schemas:
+        check_cancelled()
         try:
             trial = Grammar()
             if not (report := LLMatcher.validate_grammar(trial.text(build(trial, schema)))):

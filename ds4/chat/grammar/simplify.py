@@ -8,6 +8,7 @@ from typing import Any
 
 from llguidance import LLMatcher
 
+from ds4.cancellation import check_cancelled
 from ds4.chat.grammar.lark import Schema
 from ds4.chat.tools.schemas import branches, listed_values
 
@@ -58,6 +59,7 @@ def _each_node(schema: Any, rewrite: Callable[[Node], None]) -> Any:
         return [_each_node(item, rewrite) for item in schema]
     if not isinstance(schema, Mapping):
         return schema
+    check_cancelled()
     node = dict(schema)
     for key, value in schema.items():
         if key in _HOLD_SCHEMAS:

@@ -1,0 +1,107 @@
+"""/tokenize, /detokenize, /apply-template and /props, none of which runs the model."""
+
+import asyncio
+from importlib.metadata import version
+from typing import Annotated
+
+from pydantic import AliasChoices, Field
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ds4.chat.format import ChatFormat
+from ds4.chat.prompt.switches import read_thinking
+from ds4.server.common.shapes import Many, Shape, expecting
+from ds4.server.gateway import Gateway
+from ds4.server.http.body import invalid, read_body
+from ds4.server.http.limits import MAX_BODY_BYTES
+from ds4.server.http.wire import json_response
+from ds4.server.openai.chat_body import ChatBody
+
+
+class TokenizeBody(Shape):
+    # vLLM has the same route, and calls the text "prompt".
+    content: str = Field(default="", validation_alias=AliasChoices("content", "prompt"))
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class DetokenizeBody(Shape):
+    tokens: Annotated[Many[int], expecting("a list of token ids")] = Field(default_factory=list)
+
+
+async def tokenize(gateway: Gateway, request: Request) -> Response:
+    _, body = await read_body(request, TokenizeBody.read)
+    return await asyncio.to_thread(_tokenize, gateway.service.chat_format, body)
+
+
+def _tokenize(chats: ChatFormat, body: TokenizeBody) -> Response:
+    ids = chats.tokenize(
+        body.content, add_special=body.add_special, parse_special=body.parse_special
+    )
+    if not body.with_pieces:
+        return json_response({"tokens": ids})
+    entries = {id: {"id": id, "piece": _piece(chats.token_bytes(id))} for id in set(ids)}
+    return json_response({"tokens": [entries[id] for id in ids]})
+
+
+def _piece(data: bytes) -> str | list[int]:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return list(data)
+
+
+async def detokenize(gateway: Gateway, request: Request) -> Response:
+    _, body = await read_body(request, DetokenizeBody.read)
+    return await asyncio.to_thread(_detokenize, gateway.service.chat_format, body.tokens)
+
+
+def _detokenize(chats: ChatFormat, tokens: list[int]) -> Response:
+    prompt = chats.token_prompt(tokens, "tokens")
+    if sum(len(chats.token_bytes(id)) for id in tokens) > MAX_BODY_BYTES:
+        raise invalid("tokens", f"they spell more than {MAX_BODY_BYTES >> 20} MiB of text")
+    return json_response({"content": prompt.text})
+
+
+async def apply_template(gateway: Gateway, request: Request) -> Response:
+    raw, body = await read_body(request, ChatBody.read)
+    chat = body.request(read_thinking(raw)).chat
+    return json_response({"prompt": await asyncio.to_thread(gateway.service.prompt_text, chat)})
+
+
+async def props(gateway: Gateway, request: Request) -> Response:
+    service = gateway.service
+    info, chats, defaults = service.info, service.chat_format, service.default_generation()
+    sampling, limit = defaults.sampling, defaults.max_tokens or -1
+    params = {
+        "n_predict": limit,
+        "max_tokens": limit,
+        "temperature": 1.0 if sampling.temperature is None else sampling.temperature,
+        "top_k": sampling.top_k or 0,
+        "top_p": 1.0 if sampling.top_p is None else sampling.top_p,
+        "min_p": sampling.min_p or 0.0,
+        "repeat_penalty": sampling.repetition_penalty or 1.0,
+        "presence_penalty": sampling.presence_penalty or 0.0,
+        "frequency_penalty": sampling.frequency_penalty or 0.0,
+    }
+    return json_response(
+        {
+            "default_generation_settings": {"n_ctx": info.context, "params": params},
+            "total_slots": info.max_batch,
+            "model_alias": info.name,
+            "model_path": info.name,
+            "modalities": {"vision": False, "audio": False},
+            "chat_template": chats.template.source,
+            "chat_template_caps": {
+                "supports_system_role": True,
+                "supports_tools": True,
+                "supports_tool_calls": True,
+                "supports_parallel_tool_calls": chats.capabilities.tools.parallel,
+            },
+            "bos_token": chats.named_tokens.get("bos_token", ""),
+            "eos_token": chats.named_tokens.get("eos_token", ""),
+            "build_info": f"ds4 {version('ds4')}",
+            "is_sleeping": False,
+        }
+    )
