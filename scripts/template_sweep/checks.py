@@ -1,11 +1,12 @@
 """The conversations. Each reply is cut from the template's own rendering of that turn."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ds4.chat.conversation import Chat, Message, Tool
-from ds4.chat.discovery.markup import common_start
+from ds4.chat.discovery.markup import TAG, common_start
 from ds4.errors import Ds4Error
 from scripts.template_sweep.vocabulary import model_for
 from tests.chat.replies import call, extend, meaning
@@ -155,7 +156,7 @@ def _as_written(model: Model, chat: Chat, turn: Message, prompt: str) -> str:
     # Some templates move the system message or the tools to the last user message.
     anchor = chat.messages[-1].content
     prompt, later = prompt.rpartition(anchor)[2], later.rpartition(anchor)[2].partition("§")[0]
-    text = later.removeprefix(common_start(prompt, later))
+    text = _after_header(model, prompt, later)
     if not turn.tool_calls:
         _expect(ANSWER in text, "the template drops the answer")
         text = text[: text.index(ANSWER) + len(ANSWER)]
@@ -169,6 +170,18 @@ def _as_written(model: Model, chat: Chat, turn: Message, prompt: str) -> str:
     format = model.format.capabilities.tools.format
     end = (format.section_close or format.close).strip() or "}"
     return text[: text.rfind(end) + len(end)]
+
+
+def _after_header(model: Model, prompt: str, later: str) -> str:
+    """What follows the reply's header in a later prompt, whose text before it may differ."""
+    style = model.format.thinker.style
+    header = (prompt.partition(style.open)[0] if style else prompt).rstrip()
+    tags = list(re.finditer(TAG, header))
+    if tags and not later.startswith(header):
+        start = tags[-1].start()
+        if (moved := later.find(header[start:])) >= 0:
+            prompt, later = prompt[start:], later[moved:]
+    return later.removeprefix(common_start(prompt, later))
 
 
 def _with_thought(model, chat, turn, prompt, rest: str) -> str:

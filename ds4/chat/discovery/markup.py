@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from itertools import takewhile
 
-TAG = r"<[^<>\s\"]+>|\[/?[A-Z][A-Z_ ]+\]"
+TAG = r"<[^<>\s\"]+(?: \w+)?>|\[/?[A-Z][A-Z_ ]+\]"
 """A pattern for markers such as <tool_call>, <|eot_id|> and [TOOL_CALLS]."""
 
 _PIECE = re.compile(rf"{TAG}|\w+|.", re.DOTALL)

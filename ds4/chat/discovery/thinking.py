@@ -16,7 +16,11 @@ from ds4.chat.tokenizer import Tokenizer
 _KNOWN_STYLES = (
     HARMONY,
     Style("<|channel>thought", "<channel|>"),
-    Style("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
+    Style(
+        "Here are my reasoning steps:",
+        "[BEGIN FINAL RESPONSE]",
+        answer_footer="[END FINAL RESPONSE]",
+    ),
     Style("<|inner_prefix|>", "<|inner_suffix|>"),
     THINK_TAGS,
 )
@@ -36,8 +40,8 @@ def find_thinker(template: Template, tokenizer: Tokenizer) -> Thinker:
     """
     on, off = (template.probe([probes.user()], think=think) for think in (True, False))
     turn = _turn_with_thought(template)
-    calls = [probes.call("probe0001", as_text=False)]
-    loop = template.probe(probes.loop(calls, ""), [probes.TOOL])
+    calling = probes.assistant("") | {"tool_calls": [probes.call()]}
+    loop = template.probe([probes.user(), calling, probes.result()], [probes.TOOL])
     rendered = on + off + turn + between(loop, probes.QUESTION, probes.RESULT)
     plain = Thinker(efforts=_efforts(template), has_switch=on != off)
 
@@ -78,10 +82,16 @@ def _style_in_history(template: Template, turn: str) -> Iterable[Style]:
     header = between(older, probes.QUESTION, probes.ANSWER)
     before = between(turn, probes.QUESTION, probes.THOUGHT)
     after = between(turn, probes.THOUGHT, probes.ANSWER)
-    shared = common_start(before, header)
-    open = before.removeprefix(shared).strip()
-    close = after.removesuffix(common_end(after, header.removeprefix(shared))).strip()
-    return [Style(open, close)] if re.match(TAG, open) and re.match(TAG, close) else []
+    prompt = template.probe([probes.user()]).partition(probes.QUESTION)[2]
+    shared = common_start(common_start(before, header), prompt)
+    answer_header = header.removeprefix(shared)
+    if not after.endswith(answer_header):
+        answer_header = common_end(after, answer_header)
+    open, closing = before.removeprefix(shared), after.removesuffix(answer_header)
+    if not (re.search(TAG, open) and re.search(TAG, closing)):
+        return []
+    marked = re.search(TAG, answer_header) is not None
+    return [Style(open.strip(), closing.strip(), closing, answer_header if marked else "")]
 
 
 def _paired_tags(text: str) -> Iterator[Style]:

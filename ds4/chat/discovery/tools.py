@@ -1,14 +1,14 @@
 """Decides how tools reach a model: through its template, or with ds4's help."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ds4.chat.discovery.described import format_in_description, format_of_family
-from ds4.chat.discovery.written import written_format
+from ds4.chat.discovery.written import CallProbe, written_format
 from ds4.chat.output.thinking import Thinker
 from ds4.chat.prompt import probes
-from ds4.chat.prompt.template import Entry, Template
-from ds4.chat.prompt.tool_adapter import CallWriter, ToolAdapter
+from ds4.chat.prompt.template import Template
+from ds4.chat.prompt.tool_adapter import CallWriter, ToolAdapter, can_write
 from ds4.chat.tokenizer import Tokenizer
 from ds4.chat.tools.base import CallFormat
 from ds4.chat.tools.known import HERMES
@@ -45,59 +45,82 @@ class ToolCapabilities:
 
 
 def learn_tools(template: Template, tokenizer: Tokenizer, thinker: Thinker) -> ToolCapabilities:
-    if found := written_format(template, tokenizer):
-        return _written_by_template(template, *found)
-    return _written_by_ds4(template, tokenizer, thinker)
+    offer = _offer(template)
+    lists_tools = probes.PURPOSE in offer
+    if found := written_format(template, tokenizer, thinker.style):
+        format, probe = found
+        if _writes_every_turn(format, probe) or not can_write(format):
+            return _written_by_template(format, probe, lists_tools)
+        # Distilled models inherit such a template, but not its tokens or the training on them.
+        if format.openers[0] in tokenizer.added:
+            return _written_by_ds4(
+                template, thinker, format, "written by the template", lists_tools
+            )
+    elif described := format_in_description(offer):
+        return _written_by_ds4(
+            template, thinker, described, "described by the template", lists_tools
+        )
+    elif implied := format_of_family(offer, tokenizer.added):
+        return _written_by_ds4(
+            template, thinker, implied, "known from the model's family", lists_tools
+        )
+    # The template's own list stays out, since it may ask for a format that ds4 cannot read.
+    return _written_by_ds4(template, thinker, HERMES, "described by ds4", lists_tools=False)
 
 
-def _written_by_template(template: Template, format: CallFormat, as_text: bool) -> ToolCapabilities:
-    def loop(calls: list[Entry], text: str | None) -> str:
-        return template.probe(probes.loop(calls, text), [probes.TOOL])
+def _writes_every_turn(format: CallFormat, probe: CallProbe) -> bool:
+    """DeepSeek's older templates leave markers out of each calling turn but the first."""
+    calls = probe.entries([probes.CALL], format)
+    once, twice = probe.render(calls), probe.render(calls, calls)
+    markers = [marker.strip() for marker in (format.section_open, format.section_close)]
+    return (
+        all(once.count(each) < twice.count(each) and each in once for each in markers if each)
+        or not twice
+    )
 
-    id = format.history_id("probe0001", probes.NAME, 0)
-    first = probes.call(id, as_text=as_text)
-    second = probes.call(id, as_text=as_text, value=probes.SECOND_VALUE)
-    blank, absent = loop([first], ""), loop([first], None)
-    no_text = None if absent and (not blank or len(absent) < len(blank)) else ""
-    ended = template.probe(probes.loop([first], no_text)[:2], [probes.TOOL], open_reply=False)
-    lists_tools = probes.PURPOSE in _offer(template)
+
+def _written_by_template(
+    format: CallFormat, probe: CallProbe, lists_tools: bool
+) -> ToolCapabilities:
+    first, second = probe.entries(
+        [probes.CALL, (probes.NAME, {probes.KEY: probes.OTHER_VALUE})], format
+    )
+    # Some templates write an empty text's markers, and leave them out if there is no text at all.
+    absent = replace(probe, no_text=None)
+    if probes.VALUE in absent.render([first]) and len(absent.render([first])) < len(
+        probe.render([first])
+    ):
+        probe = absent
+    last_turn = probes.loop([first], probe.no_text)[:2]
+    ended = probe.template.probe(last_turn, [probes.TOOL], open_reply=False)
+    # The text comes with a thought, because gpt-oss's template takes either but not both.
+    with_text = probe.render([first], text=probes.ANSWER, thought=True)
     return ToolCapabilities(
         format=format,
         origin="written by the template",
-        adapter=_adapter(template, format, lists_tools=lists_tools),
+        adapter=_adapter(probe.template, format, lists_tools=lists_tools),
         ending=ended.partition(probes.VALUE)[2],
-        arguments_as_text=as_text,
-        parallel=probes.SECOND_VALUE in loop([first, second], no_text),
-        text_with_calls=probes.in_order(loop([first], probes.ANSWER), probes.ANSWER, probes.VALUE),
-        reasoning_with_calls=probes.THOUGHT in blank + absent,
-        no_text=no_text,
+        arguments_as_text=probe.arguments_as_text,
+        parallel=probes.OTHER_VALUE in probe.render([first, second]),
+        text_with_calls=probes.in_order(with_text, probes.ANSWER, probes.VALUE),
+        reasoning_with_calls=probes.THOUGHT in probe.render([first], thought=True),
+        no_text=probe.no_text,
     )
 
 
-def _written_by_ds4(template: Template, tokenizer: Tokenizer, thinker: Thinker) -> ToolCapabilities:
-    offer = _offer(template)
-    origin: Origin
-    if format := format_in_description(offer):
-        origin = "described by the template"
-    elif format := format_of_family(offer, tokenizer.added):
-        origin = "known from the model's family"
-    else:
-        # The template's own list stays out, since it may ask for a format that ds4 cannot read.
-        format, origin, offer = HERMES, "described by ds4", ""
-    lists_tools = probes.PURPOSE in offer
-
+def _written_by_ds4(
+    template: Template, thinker: Thinker, format: CallFormat, origin: Origin, lists_tools: bool
+) -> ToolCapabilities:
     answered = [probes.user(), probes.assistant()]
     turn = template.probe(answered, open_reply=False)
-    after_result = template.probe([*answered, probes.result("probe0001")], [probes.TOOL])
-    opens_reply = template.probe([probes.user()]).rpartition(probes.QUESTION)[2][-8:]
+    after_result = template.probe([*answered, probes.result()], [probes.TOOL])
     writer = CallWriter(
         format=format,
         thinker=None if probes.THOUGHT in turn else thinker,
-        has_tool_role=lists_tools
-        and probes.RESULT in after_result
-        and after_result.endswith(opens_reply),
+        # Many templates print any role, though their model never saw a tool's.
+        has_tool_role=origin != "described by ds4" and probes.RESULT in after_result,
     )
-    call = writer.write_calls([probes.call("probe0001", as_text=False)])
+    call = writer.write_calls([probes.call()])
     return ToolCapabilities(
         format=format,
         origin=origin,

@@ -1,5 +1,6 @@
 """What a template accepts, learned at load by rendering made-up chats."""
 
+import re
 from dataclasses import dataclass
 
 from ds4.chat.discovery.tools import ToolCapabilities, learn_tools
@@ -18,6 +19,8 @@ class TemplateCapabilities:
     """User and assistant must take turns."""
     reasoning_in_parts: bool
     tools: ToolCapabilities
+    answer_lead: str
+    """A word between the template's prompt and each answer, such as Functionary's "all"."""
     ending: str
     """What follows an answer that ends the chat."""
     sample: str
@@ -36,6 +39,14 @@ def learn_capabilities(
         alternates=not template.probe([user, follow_up]),
         reasoning_in_parts=probes.THOUGHT not in turn and bool(probes.turn_in_parts(template)),
         tools=learn_tools(template, tokenizer, thinker),
+        answer_lead="" if thinker.thinks else _answer_lead(template),
         ending=turn.partition(probes.ANSWER)[2],
         sample=late + turn + template.probe([probes.system(), user], [probes.TOOL]),
     )
+
+
+def _answer_lead(template: Template) -> str:
+    prompt = template.probe([probes.user()])
+    turn = template.probe([probes.user(), {"role": "assistant", "content": probes.ANSWER}])
+    lead = turn.partition(probes.ANSWER)[0].removeprefix(prompt)
+    return lead if prompt and re.fullmatch(r"\w+\n", lead) else ""

@@ -1,13 +1,14 @@
 """Made-up messages, with texts that can be found again in what a template makes of them."""
 
-import json
-
 from ds4.chat.prompt.template import Entry, Template
 
 RULES, QUESTION, FOLLOW_UP = "ProbeRules", "ProbeQuestion", "ProbeFollowUp"
 THOUGHT, ANSWER, RESULT = "ProbeThought", "ProbeAnswer", "ProbeResult"
 NAME, PURPOSE, KEY, VALUE = "probe_tool", "ProbePurpose", "probe_key", "ProbeValue"
-SECOND_VALUE = "ProbeSecond"
+OTHER_KEY, OTHER_VALUE = "second_key", "ProbeSecond"
+ID_STEM = "probe000"
+"""With a digit after it, this is a call's id, in the nine characters that Mistral demands."""
+CALL = (NAME, {KEY: VALUE})
 
 TOOL: Entry = {
     "type": "function",
@@ -35,18 +36,17 @@ def assistant(text: str | None = ANSWER) -> Entry:
     return {"role": "assistant", "content": text, "reasoning_content": THOUGHT, "thinking": THOUGHT}
 
 
-def call(id: str, *, as_text: bool, value: str = VALUE) -> Entry:
-    arguments = json.dumps({KEY: value}) if as_text else {KEY: value}
-    return {"id": id, "type": "function", "function": {"name": NAME, "arguments": arguments}}
+def call(id: str = f"{ID_STEM}0", name: str = NAME, arguments: object = CALL[1]) -> Entry:
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def result(id: str) -> Entry:
+def result(id: str = f"{ID_STEM}0") -> Entry:
     return {"role": "tool", "content": RESULT, "tool_call_id": id, "name": NAME}
 
 
 def loop(calls: list[Entry], text: str | None) -> list[Entry]:
     """A question, a turn with this text and these calls, and a result for each call."""
-    turn = {**assistant(text), "tool_calls": calls}
+    turn = {"role": "assistant", "content": text, "tool_calls": calls}
     return [user(), turn, *(result(each["id"]) for each in calls)]
 
 

@@ -119,7 +119,7 @@ class Rendering:
                 raise RequestError("the model's chat template cannot continue a reply", "messages")
             return Opening(text + self._escape(written.content), "answering", written=written)
 
-        text = self._render([])
+        text = self._render([]) + self._renderer.capabilities.answer_lead
         if style is None:
             return Opening(text, "fresh")
         is_open = text.rstrip().endswith(style.open)

@@ -1,7 +1,7 @@
 """Compiles chat templates as transformers does, in a sandbox that keeps them from Python."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jinja2
@@ -51,9 +51,15 @@ def compile_templates(sources: Mapping[str, str]) -> dict[str, jinja2.Template]:
         extensions=[type(extension) for extension in theirs.extensions.values()],
     )
     sandbox.globals.update(theirs.globals)
-    sandbox.filters.update(theirs.filters, from_json=json.loads)
+    sandbox.filters.update(theirs.filters, from_json=json.loads, tojson=_to_json)
     names = sorted(sources, key=lambda name: name != "default")
     try:
         return {name: sandbox.from_string(sources[name]) for name in names}
     except jinja2.TemplateSyntaxError as error:
         raise ModelError(f"the chat template is broken at line {error.lineno}: {error}") from error
+
+
+def _to_json(value: Any, *args: Any, **options: Any) -> Any:
+    """Also takes the result of `map`, which is a list in llama.cpp and a generator in Jinja."""
+    to_json = _compile_jinja_template("").environment.filters["tojson"]
+    return to_json(list(value) if isinstance(value, Iterator) else value, *args, **options)

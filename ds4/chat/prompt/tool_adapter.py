@@ -1,14 +1,15 @@
 """Supplies what a template lacks for tools: their list, the calls, or a role for results."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ds4.chat.output.thinking import Thinker
 from ds4.chat.prompt.template import Entry
 from ds4.chat.tools.base import CallFormat
+from ds4.chat.tools.headed import HeadedCalls
 from ds4.chat.tools.objects import ObjectCalls
+from ds4.chat.tools.python import PythonCalls
 
 _THOUGHT_END = "\ufdd1end\ufdd1"
 """Stands for a thought's closing marker, at which many templates cut a message.
@@ -55,7 +56,7 @@ class CallWriter:
 
     def write_calls(self, calls: Sequence[Entry]) -> str:
         format = self.format
-        bodies = [_call_body(format, **call["function"]) for call in calls]
+        bodies = [_call_body(format, call) for call in calls]
         closed = format.separator.join(format.open + body + format.close for body in bodies)
         return format.section_open + closed + format.section_close
 
@@ -126,9 +127,20 @@ class ToolAdapter:
         return guide if self.has_tool_role else guide + _ABOUT_RESULTS
 
 
-def _call_body(format: CallFormat, name: str, arguments: dict[str, Any]) -> str:
-    assert isinstance(format, ObjectCalls)
-    return json.dumps({"name": name, format.arguments_key: arguments}, ensure_ascii=False)
+def can_write(format: CallFormat) -> bool:
+    """Whether a `CallWriter` can write any arguments in this format."""
+    return isinstance(format, ObjectCalls | HeadedCalls | PythonCalls)
+
+
+def _call_body(format: CallFormat, call: Entry) -> str:
+    def write(arguments: Mapping[str, object]) -> str:
+        if isinstance(format, PythonCalls):
+            return format.write_arguments(arguments)
+        return json.dumps(arguments, ensure_ascii=False)
+
+    sample = format.write_call(call["function"]["name"], "key", "value", call["id"])
+    before, _, after = sample.rpartition(write({"key": "value"}))
+    return before + write(call["function"]["arguments"]) + after
 
 
 def _appended(message: Entry, text: str, gap: str) -> Entry:

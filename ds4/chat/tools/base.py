@@ -1,5 +1,6 @@
 """What every tool-call format provides, and how the markup around calls is read."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ class CallFormat(ABC):
     section_close: str = ""
     inline: bool = True
     """A call can begin anywhere, and not only where the answer would."""
+    short_ids: bool = False
+    """The template takes only ids of nine letters or digits."""
 
     @property
     def openers(self) -> tuple[str, ...]:
@@ -68,7 +71,7 @@ class CallFormat(ABC):
 
     def history_id(self, id: str, name: str, ordinal: int) -> str:
         """The id of a conversation's call, as the template wants it."""
-        return id
+        return re.sub("[^a-zA-Z0-9]", "", id)[-9:].rjust(9, "0") if self.short_ids else id
 
     def calls_start(self, text: str, start: int, end: int) -> int:
         """Where the calls that reach `end` begin in a prompt, or -1."""
@@ -97,9 +100,11 @@ class CallFormat(ABC):
             scanner.seek(end)
 
     def calls_rule(self, grammar: Grammar, calls: Sequence[str], *, single: bool) -> str:
-        call = grammar.rule(f"{quote(self.open)} ({' | '.join(calls)}) {quote(self.close)}")
-        more = "" if single else f"({quote(self.separator)} {call})*"
-        return grammar.rule(f"{quote(self.section_open)} {call} {more} {quote(self.section_close)}")
+        # The greedy lexer would not end a bare separator that also starts the section's end.
+        call = grammar.rule(f"({' | '.join(calls)}) {quote(self.close)}")
+        more = "" if single else f"({quote(self.separator + self.open)} {call})*"
+        start = f"{quote(self.section_open)} {quote(self.open)}"
+        return grammar.rule(f"{start} {call} {more} {quote(self.section_close)}")
 
     @abstractmethod
     def write_call(self, name: str, key: str, value: str, id: str) -> str:

@@ -108,6 +108,28 @@ class MistralCalls(HeadedCalls):
 
 
 @dataclass(frozen=True, kw_only=True)
+class IdFirstCalls(HeadedCalls):
+    """The model makes up an id before the name. The history shows the client's id instead."""
+
+    id_end: str
+
+    def calls_start(self, text: str, start: int, end: int) -> int:
+        return -1  # The sampled text is not replayed, because its id would match no result.
+
+    def _write_head(self, name: str, id: str) -> str:
+        return id + self.id_end + name
+
+    def _head_rule(self, name: str) -> str:
+        return f"/[a-zA-Z0-9_-]{{1,64}}/ {quote(self.id_end + name)}"
+
+    def _read_head(self, site: CallSite) -> Reading[tuple[str | None, str]]:
+        word = yield from site.word()
+        while (yield from accept_similar_spaced(site.scanner, [self.id_end])):
+            word = yield from site.word()
+        return site.tool_name(word), ""
+
+
+@dataclass(frozen=True, kw_only=True)
 class HarmonyCalls(HeadedCalls):
     """A message with a recipient. The harmony reader reads these, as it does every message."""
 

@@ -1,10 +1,8 @@
-"""The formats that ds4 reads itself. A template's is the one it writes a call in."""
-
-from dataclasses import replace
+"""The call formats that ds4 knows by name."""
 
 from ds4.chat.tools.base import CallFormat
 from ds4.chat.tools.gemma import GemmaCalls
-from ds4.chat.tools.headed import HarmonyCalls, HeadedCalls, KimiCalls, MistralCalls
+from ds4.chat.tools.headed import HarmonyCalls, KimiCalls, MistralCalls
 from ds4.chat.tools.objects import BareCalls, ObjectCalls
 from ds4.chat.tools.python import PythonCalls
 from ds4.chat.tools.tagged import TaggedCalls
@@ -24,46 +22,6 @@ QWEN_XML = TaggedCalls(
     value_close="</parameter>",
     gap="\n",
     padding="\n",
-)
-_GLM = [
-    TaggedCalls(
-        open="<tool_call>",
-        close="</tool_call>",
-        separator=gap,
-        key_open="<arg_key>",
-        key_close="</arg_key>",
-        value_open="<arg_value>",
-        value_close="</arg_value>",
-        gap=gap,
-    )
-    for gap in ("", "\n")
-]
-_DSML = [
-    TaggedCalls(
-        section_open=f"<｜DSML｜{section}>\n",
-        section_close=f"</｜DSML｜{section}>",
-        open='<｜DSML｜invoke name="',
-        close="</｜DSML｜invoke>\n",
-        name_close='">',
-        key_open='<｜DSML｜parameter name="',
-        value_close="</｜DSML｜parameter>",
-        gap="\n",
-    )
-    for section in ("function_calls", "tool_calls")
-]
-_DEEPSEEK_V31 = HeadedCalls(
-    section_open="<｜tool▁calls▁begin｜>",
-    section_close="<｜tool▁calls▁end｜>",
-    open="<｜tool▁call▁begin｜>",
-    close="<｜tool▁call▁end｜>",
-    head_end="<｜tool▁sep｜>",
-)
-_DEEPSEEK_R1 = replace(
-    _DEEPSEEK_V31,
-    close="\n```<｜tool▁call▁end｜>",
-    separator="\n",
-    before_name="function<｜tool▁sep｜>",
-    head_end="\n```json\n",
 )
 _KIMI = KimiCalls(
     section_open="<|tool_calls_section_begin|>",
@@ -88,17 +46,5 @@ _HARMONY = HarmonyCalls(
     open=" to=functions.", head_end="<|channel|>commentary json<|message|>", inline=False
 )
 
-FORMATS: tuple[CallFormat, ...] = (
-    HERMES,
-    QWEN_XML,
-    *_GLM,
-    *_DSML,
-    _DEEPSEEK_V31,
-    _DEEPSEEK_R1,
-    _KIMI,
-    *_MISTRAL,
-    _GEMMA,
-    LFM2,
-    _HARMONY,
-    _LLAMA,
-)
+FORMATS: tuple[CallFormat, ...] = (_KIMI, *_MISTRAL, _GEMMA, _HARMONY, _LLAMA)
+"""The formats with rules that a rendering does not show. Any other is learned from its template."""
