@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from ds4.chat.conversation import Chat, Message, Thinking
+from ds4.chat.prompt import prediction
 from ds4.chat.prompt.landmarks import Landmark
 from tests.chat.replies import TOOLS, ask, call, extend, parse, results, written
 from tests.chat.vendors import VENDORS, custom, vendor
@@ -71,6 +72,33 @@ def test_a_prompt_takes_one_rendering(name):
         marks, renderings = marks_and_renderings(format, random_chat(seed), early)
         assert renderings == 1, random_chat(seed)
         assert 0 < len(marks) <= 3
+
+
+@pytest.mark.parametrize("name", [*OWN, *VENDORS])
+def test_a_prediction_renders_the_history_once_and_equals_one_that_renders_each_sequel(name):
+    format = model_of(name).format
+    for seed in range(10):
+        chat = random_chat(seed)
+        calls = (call(id="call_next"),) if chat.tools and seed % 2 else ()
+        reply = Message("assistant", "" if calls else "Last words.", "Hm.", calls)
+        chat = extend(chat, Message("user", "The latest"))
+        render, texts = format.template.render, []
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(
+                format.template,
+                "render",
+                lambda *a, **k: texts.append(render(*a, **k)) or texts[-1],  # noqa: B023
+            )
+            prefix = format.next_prefix(chat, reply)
+            assert sum("The latest" in text for text in texts) == 1, chat
+            patch.setattr(Landmark, "find", lambda *_: None)
+            patch.setattr(
+                prediction, "_SLOT", "\ufdd0\ufdd0"
+            )  # Escaping hides it, so it is not found.
+            expected = format.next_prefix(chat, reply)
+        assert prefix.tokens == expected.tokens, chat
+        for mark in set(expected.marks) - {len(expected.tokens)}:
+            assert any(0 <= mark - found <= (name == "mistral") for found in prefix.marks), chat
 
 
 @pytest.mark.parametrize("name", ["model opens", "qwen3", "qwen3.5", "gpt-oss", "gemma4", "kimi"])

@@ -130,7 +130,11 @@ def insert_texts(rendered: str, texts: Sequence[str], format: CallFormat) -> str
         mark = placeholder(number, "text")
         if (name := rendered.find(mark, cursor)) < 0:
             continue
-        start = max(format.calls_start(rendered, cursor, name), cursor)
+        start = format.calls_start(rendered, cursor, name)
+        call = rendered.rfind(format.open, cursor, name) if format.open else -1
+        # A template may open a section of calls in the first such turn only.
+        if start < 0 or (call >= 0 and format.open in rendered[start:call]):
+            start = call if call >= 0 else name
         gap = "\n" if rendered.endswith("\n", 0, start) else ""
         parts += [rendered[cursor:start], text, gap, rendered[start:name]]
         cursor = name + len(mark)

@@ -56,6 +56,7 @@ class _Shape:
     opens_thought: bool
     system: bool
     earlier_turn: bool
+    """The chat holds an answer before its last message."""
     tools: bool
     may_call: bool
     loop: Literal["none", "plain", "reasoned"]
@@ -91,7 +92,11 @@ class MarkFinder:
         in_loop = bool(rendering.messages[-1].tool_calls)
         wanted = ("restart", "answer") if in_loop else ("restart",)
         sequels = [sequel for sequel in _sequels(rendering) if sequel in wanted]
-        return self._marks(rendering, encoding, sequels, {})
+        landmarks = {}
+        if in_loop:  # With its results, the chat has the shape of a prompt.
+            shape = replace(_shape_of(rendering), last_role=None, opens_thought=False)
+            landmarks = self._landmarks_of(shape)
+        return self._marks(rendering, encoding, sequels, landmarks)
 
     def _marks(
         self,
@@ -144,7 +149,9 @@ def _shape_of(rendering: Rendering) -> _Shape:
         think=rendering.think,
         opens_thought=rendering.opens_thought,
         system=rendering.has_system,
-        earlier_turn=sum(message.role == "user" for message in rendering.messages) > 1,
+        earlier_turn=any(
+            m.role == "assistant" and not m.tool_calls for m in rendering.messages[:-1]
+        ),
         tools=bool(rendering.tools),
         may_call=rendering.may_call,
         loop="reasoned" if any(steps) else "plain" if steps else "none",

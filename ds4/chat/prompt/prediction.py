@@ -1,5 +1,7 @@
 """Predicts how a conversation's next prompt will start, so that its cache can be built ahead."""
 
+import json
+import secrets
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,6 +15,8 @@ from ds4.chat.prompt.roles import split_inline_reasoning
 
 _NEXT_TEXTS = ("Z", "\n{")
 """Two next messages. The second merges with the template's text before it, if any text can."""
+_SLOT = secrets.token_hex(8)
+"""Stands for the next message. It is random so that no history holds it."""
 
 
 def with_reply(chat: Chat, reply: Message) -> Chat:
@@ -29,11 +33,7 @@ def with_reply(chat: Chat, reply: Message) -> Chat:
 
 def predict_prefix(rendering: Rendering, encoder: Encoder) -> tuple[Encoding, int]:
     """Returns one possible next prompt, and how many of its tokens any next prompt starts with."""
-    last = rendering.messages[-1]
-    text, other = (
-        rendering.followed_by(*(results(last, next_text) or [Message("user", next_text)]))
-        for next_text in _NEXT_TEXTS
-    )
+    text, other = _next_prompts(rendering)
     encoding = encoder.encode(text, "messages", None)
     return encoding, encoder.shared(encoding, other)
 
@@ -61,6 +61,24 @@ def locate_message(
     else:
         count = bisect_right(range(len(chat.messages)), position, lo=low + bool(low), key=start)
     return count - 1 if count else None
+
+
+def _next_prompts(rendering: Rendering) -> list[str]:
+    """The prompts with each of `_NEXT_TEXTS`, from one rendering where the template allows."""
+
+    def followed_by(text: str) -> str:
+        last = rendering.messages[-1]
+        return rendering.followed_by(*(results(last, text) or [Message("user", text)]))
+
+    head, slot, tail = followed_by("\t" + _SLOT).partition(_SLOT)
+    # What became of the tab shows whether the template keeps, quotes or trims whitespace.
+    if not slot:
+        return [followed_by(text) for text in _NEXT_TEXTS]
+    if head.endswith("\t"):
+        return [head[:-1] + text + tail for text in _NEXT_TEXTS]
+    if head.endswith("\\t"):
+        return [head[:-2] + json.dumps(text)[1:-1] + tail for text in _NEXT_TEXTS]
+    return [head + text.strip() + tail for text in _NEXT_TEXTS]
 
 
 def _echoes_reasoning(history: tuple[Message, ...], reply: Message) -> bool:

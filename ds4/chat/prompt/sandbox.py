@@ -27,11 +27,11 @@ class Assignable(dict[str, Any], Namespace):
 class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         # Vetting these look-ups would take most of a rendering's time, and they yield only data.
-        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute]
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if issubclass(type(obj), (Namespace, LoopContext)) and not attribute.startswith("_"):
             value = getattr(obj, attribute, None)
-            if type(value) in (str, int, bool):
+            if type(value) in (str, int, bool, dict):
                 return value
         return super().getattr(obj, attribute)
 
