@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, cast
 
 from ds4.chat.conversation import Chat, Message, Role
 from ds4.chat.output.deltas import Reasoning, Text
-from ds4.chat.prompt.switches import read_thinking
+from ds4.chat.switches import read_thinking
 from ds4.engine.request import Sampling
 from ds4.errors import RequestError
 from ds4.file_limit import lenient_file_limit

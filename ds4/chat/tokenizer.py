@@ -51,7 +51,8 @@ class Tokenizer:
         """The added tokens that are recognised whatever stands around them."""
         self.base_size: int = inner.vocab_size
 
-        # The first call also resets padding and truncation, which is not safe among threads.
+        # The first call resets the padding and truncation settings. That is not thread-safe, so
+        # it is made here.
         self._line_break = self.encode("\n")
         self.spellings = self._spell_vocabulary()
         """Each token's bytes, by id."""
@@ -64,11 +65,11 @@ class Tokenizer:
         self.adds_bos = self._opening[:1] == [inner.bos_token_id]
 
     def encode(self, text: str) -> list[int]:
-        """Control tokens are parsed, and none is added."""
+        """Control tokens are parsed, and none is added. For a client's text, use an `Encoder`."""
         return list(self._inner.encode(whole_characters(text), add_special_tokens=False))
 
     def encode_more(self, text: str) -> list[int]:
-        """Encodes text that follows other text, so without the space SentencePiece puts first."""
+        """Encodes text that follows other text, without the space that SentencePiece would add."""
         if self.adds_space:
             tokens = self.encode("\n" + text)
             if tokens[: len(self._line_break)] == self._line_break:

@@ -32,6 +32,7 @@ class Turn:
         self._closed = False
 
     def emit(self, event: Event) -> None:
+        """Passes an event on to a client that is still there, and notes each choice's ending."""
         if not self._closed:
             self._emit(event)
         if isinstance(event, Finished | Failed):
@@ -40,6 +41,7 @@ class Turn:
                 self._follow_up_if_over()
 
     def close(self) -> None:
+        """Cancels the choices that still run. It never blocks, and may be called twice."""
         with self._lock:
             if self._closed:
                 return
@@ -49,7 +51,10 @@ class Turn:
             self._follow_up_if_over()
 
     def forget(self) -> None:
-        """The choices point back here, and the cycle would hold the prompt until a full GC."""
+        """Call after the follow-up, to free the prompt at once.
+
+        The choices refer back to this turn, and that cycle would last until a full collection.
+        """
         self.choices.clear()
         self.tickets.clear()
         del self._emit

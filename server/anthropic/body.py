@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal, Self, TypeVar
 from pydantic import Field, model_validator
 
 from ds4.chat.conversation import Chat, Message, Thinking, ToolChoice
-from ds4.chat.prompt.switches import read_thinking
+from ds4.chat.switches import read_thinking
 from ds4.server.anthropic.blocks import (
     Blocks,
     ThinkingBlock,

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ds4.chat.format import ChatFormat
-from ds4.chat.prompt.switches import read_thinking
+from ds4.chat.switches import read_thinking
 from ds4.server.common.shapes import Many, Shape, expecting
 from ds4.server.gateway import Gateway
 from ds4.server.http.body import invalid, read_body

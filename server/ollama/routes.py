@@ -5,7 +5,7 @@ from functools import partial
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ds4.chat.prompt.switches import read_thinking
+from ds4.chat.switches import read_thinking
 from ds4.server.gateway import Gateway
 from ds4.server.http.body import read_body
 from ds4.server.http.wire import json_response

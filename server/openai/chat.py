@@ -4,7 +4,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ds4.chat.output.deltas import CallArguments, CallStart, Delta, Reasoning, Text
-from ds4.chat.prompt.switches import read_thinking
+from ds4.chat.switches import read_thinking
 from ds4.server.common.figures import token_logprobs
 from ds4.server.gateway import Gateway
 from ds4.server.http.body import read_body

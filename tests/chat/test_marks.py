@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from ds4.chat.conversation import Chat, Message, Thinking
-from ds4.chat.prompt import prediction
-from ds4.chat.prompt.landmarks import Landmark
+from ds4.chat.prompt.prediction import prefix as prediction
+from ds4.chat.prompt.prediction.landmarks import Landmark
 from tests.chat.replies import TOOLS, ask, call, extend, parse, results, written
 from tests.chat.vendors import VENDORS, custom, vendor
 from tests.support.templates import MODEL_OPENS, PROMPT_OPENS

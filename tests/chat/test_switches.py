@@ -1,7 +1,7 @@
 import pytest
 
 from ds4.chat.conversation import Thinking
-from ds4.chat.prompt.switches import read_thinking
+from ds4.chat.switches import read_thinking
 from ds4.errors import RequestError
 
 ON, OFF = Thinking(True), Thinking(False)

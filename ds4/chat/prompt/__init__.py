@@ -1,1 +1,5 @@
-"""Turns a conversation into tokens with the model's template. Start at `rendering`."""
+"""Turns a conversation into tokens with the model's template. Start at `builder`.
+
+`rendering` arranges and escapes a chat, `template` runs the template on it, and `prediction`
+looks ahead to the prompts that will follow.
+"""

@@ -12,9 +12,9 @@ from ds4.chat.conversation import Chat, Message
 from ds4.chat.encoding.encoder import Encoder, Encoding
 from ds4.chat.encoding.limits import check_total_length
 from ds4.chat.output.thinking import THINK_TAGS
-from ds4.chat.prompt.marks import MarkFinder
 from ds4.chat.prompt.plan import Prompt, ReplyPlan
-from ds4.chat.prompt.prediction import locate_message, predict_prefix, with_reply
+from ds4.chat.prompt.prediction.marks import MarkFinder
+from ds4.chat.prompt.prediction.prefix import locate_message, predict_prefix, with_reply
 from ds4.chat.prompt.rendering import Opening, Renderer, Rendering
 from ds4.chat.prompt.roles import split_inline_reasoning
 from ds4.chat.prompt.truncation import shortened

@@ -30,6 +30,7 @@ class SampledTurn:
     """The part of the thought that was in the prompt."""
     thought_offset: int | None
     calls_offset: int
+    """The offsets are in characters of the reply's text."""
 
 
 @dataclass(frozen=True)

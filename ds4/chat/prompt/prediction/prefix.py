@@ -9,7 +9,7 @@ from dataclasses import replace
 from ds4.chat.conversation import Chat, Message
 from ds4.chat.encoding.encoder import Encoder, Encoding
 from ds4.chat.output.thinking import THINK_TAGS
-from ds4.chat.prompt.marks import ODD, results
+from ds4.chat.prompt.prediction.marks import ODD, results
 from ds4.chat.prompt.rendering import Rendering
 from ds4.chat.prompt.roles import split_inline_reasoning
 
