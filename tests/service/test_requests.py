@@ -53,7 +53,7 @@ def test_bad_requests_name_their_field(serve, tiny_model):
         ("prompt", "", {}),
         ("prompt", [5, 10**6], {}),
         ("prompt", [-1], {}),
-        ("max_tokens", "a", {"max_tokens": 0}),
+        ("max_tokens", "a", {"max_tokens": -1}),
         ("temperature", "a", {"sampling": Sampling(temperature=float("nan"))}),
         ("top_p", "a", {"sampling": Sampling(top_p=2)}),
         ("logit_bias", "a", {"sampling": Sampling(logit_bias={10**6: 1})}),
