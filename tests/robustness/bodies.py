@@ -17,6 +17,7 @@ _SAMPLING = {
     "logit_bias": {"65": 5},
     "seed": 3,
     "ignore_eos": True,
+    "min_tokens": 2,
 }
 _THINKING = {
     "think": "low",
@@ -38,7 +39,14 @@ _BLOCKS = [
     {"type": "thinking", "thinking": "Hm"},
     {"type": "tool_use", "id": "c1", "name": "get_weather", "input": CITY},
 ]
-_RESULT = {"type": "tool_result", "tool_use_id": "c1", "content": "Sun", "is_error": True}
+_RETURNED = [
+    {"type": "document", "title": "T", "source": {"type": "content", "content": "Sun"}},
+    {"type": "image", "source": {"type": "url", "url": "x"}},
+    {"type": "tool_reference", "tool_name": "get_weather"},
+]
+_RESULT = {"type": "tool_result", "tool_use_id": "c1", "content": _RETURNED, "is_error": True}
+_GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": 'start: "a" /b+/'}
+_LOOSE = {"type": "object", "propertyNames": {"enum": ["a"]}, "not": {"format": "url"}}
 _ITEMS = [
     {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
     {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}]},
@@ -46,6 +54,8 @@ _ITEMS = [
     {"type": "function_call_output", "call_id": "c1", "output": "Sun"},
     {"type": "custom_tool_call", "call_id": "c2", "name": "patch", "namespace": "n", "input": "x"},
     {"type": "custom_tool_call_output", "call_id": "c2", "output": "Done"},
+    {"type": "shell_call", "call_id": "c3", "action": {"commands": ["ls"]}},
+    {"type": "shell_call_output", "call_id": "c3", "output": [{"outcome": {"type": "timeout"}}]},
 ]
 _CHOICES = {"n": 2, "stop": ["yo"], "max_tokens": 3, "stream_options": {"include_usage": True}}
 _OLLAMA = {
@@ -99,19 +109,28 @@ ROUTES = {
         },
         {
             **_SAMPLING,
+            "tools": [{"type": "custom", "name": "g", "format": _GRAMMAR}, {"type": "apply_patch"}],
             "instructions": "Be brief",
             "max_output_tokens": 3,
             "tool_choice": {"type": "custom", "name": "patch", "namespace": "n"},
-            "text": {"format": {"type": "json_schema", "schema": VERDICT}},
+            "text": {"format": {"type": "json_schema", "schema": _LOOSE}},
             "top_logprobs": 2,
             "metadata": {"a": "b"},
             "store": False,
+            "truncation": "auto",
         },
     ),
+    "/v1/responses/input_tokens": ({"input": _ITEMS}, {"tools": [{"type": "shell"}]}),
     "/v1/messages": _MESSAGES,
     "/v1/messages/count_tokens": _MESSAGES,
     "/api/chat": ({"messages": _HISTORY, "tools": _TOOLS}, _OLLAMA | {"stream": False}),
-    "/api/generate": ({"prompt": "Hi"}, _OLLAMA | {"system": "Be brief", "raw": True}),
+    "/api/generate": (
+        {"prompt": "Hi"},
+        _OLLAMA | {"system": "Be brief", "raw": True, "context": [72]},
+    ),
+    "/tokenize": ({"content": "Hi"}, {"with_pieces": True, "parse_special": False}),
+    "/detokenize": ({"tokens": [72, 105]}, {}),
+    "/apply-template": ({"messages": _HISTORY}, {"tools": _TOOLS}),
 }
 """A valid body for each route, and the fields that it may have besides."""
 

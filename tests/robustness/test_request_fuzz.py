@@ -16,7 +16,7 @@ from tests.support.script import Script
 @pytest.fixture(scope="module")
 def deployment(tiny_model):
     model = tiny_model(script=Script(), config={"num_hidden_layers": 1})
-    with deploy(model, context=768, max_tokens=12, kv_disk_space_mb=0) as deployment:
+    with deploy(model, context=1024, max_tokens=12, kv_disk_space_mb=0) as deployment:
         yield deployment
 
 
