@@ -17,7 +17,7 @@ from ds4.chat.tools.gemma import GemmaCalls
 from ds4.chat.tools.headed import HeadedCalls, IdFirstCalls
 from ds4.chat.tools.objects import ObjectCalls
 from ds4.chat.tools.python import PythonCalls
-from ds4.chat.tools.tag_reader import SAYS_STRING
+from ds4.chat.tools.reading.tags import SAYS_STRING
 from ds4.chat.tools.tagged import TaggedCalls
 
 ARGUMENTS = {KEY: VALUE, OTHER_KEY: OTHER_VALUE}

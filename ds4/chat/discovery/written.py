@@ -18,7 +18,7 @@ from ds4.chat.tokenizer import Tokenizer
 from ds4.chat.tools.base import CallFormat
 from ds4.chat.tools.known import FORMATS
 from ds4.chat.tools.library import LibraryCalls
-from ds4.chat.tools.site import CallSite
+from ds4.chat.tools.reading.site import CallSite
 
 # The text has the characters that XML would escape, to reveal a template that does so.
 _TYPED_ARGUMENTS = {

@@ -1,6 +1,7 @@
 """Decides which of the calls in a reply are meant, and has their format read them."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import regex
 
@@ -13,12 +14,9 @@ from ds4.chat.tools.base import CallFormat
 from ds4.chat.tools.known import QWEN_XML
 from ds4.chat.tools.objects import ObjectCalls
 from ds4.chat.tools.python import PythonCalls
-from ds4.chat.tools.site import CallSite
+from ds4.chat.tools.reading.site import CallSite
 
-# Models fall back on these spellings, whatever their own format is.
-_JSON = ObjectCalls(section_open="[", section_close="]", open="", separator=", ")
-_PYTHON = PythonCalls(section_open="[", section_close="]", open="", separator=", ")
-_SPELLINGS = {"{": (_JSON,), "[": (_JSON, _PYTHON), "<": (QWEN_XML,)}
+_FENCE = "```"
 _WRAPPER = regex.compile(r"(?:`{3,8}|~{3,8})[\w-]{0,24}|</?[\w:|▁｜-]{4,40}>")
 _CLOSING_WRAPPER = regex.compile(r"`{3,8}|~{3,8}|</[\w:|▁｜-]{4,40}>|<[\w:|▁｜-]{4,40}>")
 
@@ -40,6 +38,7 @@ class CallReader:
         """Streams the calls after an opener that was just read. False if there are none."""
         format, builder = self._format, self._builder
         start, before = scanner.offset, builder.call_count
+        scanner.resume(start)
         site = CallSite(scanner, builder, turn_ends=self._turn_ends)
         yield from format.announce(opener, site, self._constraint.begin_call)
         scanner.seek(start - len(opener))
@@ -51,7 +50,9 @@ class CallReader:
         # The marker shows that a call is meant, so it may be in another spelling.
         scanner.seek(start)
         yield from scanner.spaces()
-        calls = yield from self._try(scanner, (_JSON, _PYTHON, QWEN_XML), offered_only=True)
+        calls = yield from self._try(
+            scanner, _spellings(format.close + format.section_close), offered_only=True
+        )
         while calls and (yield from scanner.accept_spaced(*format.closing)):
             pass
         return self._commit(calls, scanner.text(start - len(opener)))
@@ -67,11 +68,13 @@ class CallReader:
         if not (yield from scanner.look(scanner.accept(*self._format.openers))):
             wrapper = yield from scanner.match(_WRAPPER)
             yield from scanner.spaces()
+            is_own = yield from scanner.look(scanner.accept(*self._format.openers))
             first = yield from scanner.peek()
-            own = (self._format,) if first in "<[{" and self._format.inline else ()
+            json, python, xml = _spellings(_FENCE)
+            formats = {"{": [json], "[": [json, python], "<": [xml]}.get(first, [])
             if not wrapper or wrapper[0] not in ("<code>", "<samp>"):
-                formats = (*own, *_SPELLINGS.get(first, ()))
-                calls = yield from self._try(scanner, formats, offered_only=True)
+                own = [self._format] if is_own and self._format.inline else []
+                calls = yield from self._try(scanner, own + formats, offered_only=True)
         if calls:
             yield from scanner.spaces()
             yield from scanner.match(_CLOSING_WRAPPER)
@@ -127,3 +130,13 @@ class CallReader:
         for call in calls:
             self._builder.add_call(call.name, call.arguments)
         return bool(calls)
+
+
+@cache
+def _spellings(close: str) -> tuple[CallFormat, ...]:
+    """What models fall back on, whatever their own format is. `close` may follow the calls."""
+    return (
+        ObjectCalls(section_open="[", section_close="]" + close, open="", separator=", "),
+        PythonCalls(section_open="[", section_close="]" + close, open="", separator=", "),
+        QWEN_XML,
+    )

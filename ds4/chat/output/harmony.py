@@ -1,15 +1,18 @@
 """Reads the replies of gpt-oss: a run of messages, each with a header that names its channel."""
 
 import re
+from difflib import SequenceMatcher
+
+import regex
 
 from ds4.chat.output.quoting import Prose
 from ds4.chat.output.reader import Reader, markers_with
 from ds4.chat.output.scanner import Markers, Reading
-from ds4.chat.tools.markup import accept_similar_spaced
-from ds4.chat.tools.site import CallSite
+from ds4.chat.tools.reading.markup import accept_similar_spaced
+from ds4.chat.tools.reading.site import CallSite
 
 _START, _CHANNEL, _MESSAGE, _END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
-_AUTHOR = _START + "assistant"
+_ROLE = regex.compile(r"[\w.]{1,32}")
 _HEADER_STARTS = (_CHANNEL, "<|constrain|>", _MESSAGE, "to=")
 _HEADER_MARKS = Markers(_MESSAGE, "to=functions.", "{")
 _RECIPIENT = re.compile(r"to=+(?:functions\.)?([^\s<{]+)")
@@ -33,16 +36,16 @@ class HarmonyReader(Reader):
 
     def _message(self) -> Reading[None]:
         scanner = self._scanner
-        while (yield from scanner.accept_spaced(_AUTHOR, _END)):
-            pass
+        while marker := (yield from scanner.accept_spaced(_START, _END)):
+            role = (yield from scanner.match(_ROLE)) if marker == _START else None
+            if role and SequenceMatcher(None, role[0], "assistant").ratio() < 0.6:
+                self.new_turn = True
+                return
         start = scanner.offset
         header = yield from self._header()
         if header is None:
-            if (yield from scanner.accept_spaced(_START)):
-                self.new_turn = (yield from scanner.look(scanner.accept(_START, _CHANNEL))) is None
-            else:
-                yield from scanner.accept_spaced(_CHANNEL)
-                yield from self._text(final=True)
+            yield from scanner.accept_spaced(_CHANNEL)
+            yield from self._text(final=True)
         elif (recipient := _RECIPIENT.search(header)) and self._plan.calls:
             yield from self._call(recipient[1], start)
         elif "analysis" in header:
@@ -83,6 +86,8 @@ class HarmonyReader(Reader):
         if self._plan.json_answer and final:
             yield from self._answer()
             return
+        if final and not (before or self._builder.has_text):
+            yield from self._whole_reply_calls()
         prose = Prose(self._scanner, self._builder.add_text, before)
         markers = markers_with(self._controls, _BOUNDARIES | _STRAYS)
         while marker := (yield from prose.next_marker(markers)):

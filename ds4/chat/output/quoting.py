@@ -151,10 +151,11 @@ class Prose:
         start = scanner.offset
         closes = yield from self._closes(marker, _LONGEST_QUOTED_THOUGHT_END, within_line=True)
         # A backtick that follows a space is likelier to open a span of the answer.
-        spaced = scanner.text(start).rstrip("`")[-1:].isspace()
+        rest = scanner.text(start).rstrip("`")
+        opens = rest[-1:].isspace() and not rest.isspace()
         self._quoted_until = scanner.offset
-        scanner.seek(start)
-        return closes and (code.is_fence or code.is_empty or not spaced)
+        scanner.resume(start)
+        return closes and (code.is_fence or not opens)
 
     def follows_word(self) -> bool:
         """Whether the marker just read stands in a sentence, after a word or an opening quote."""

@@ -12,7 +12,7 @@ from ds4.chat.output.quoting import Prose
 from ds4.chat.output.scanner import Markers, Reading, Scanner
 from ds4.chat.output.thinking import Style
 from ds4.chat.prompt.plan import ReplyPlan
-from ds4.chat.tools.markup import is_tag, pieces
+from ds4.chat.tools.reading.markup import is_tag, pieces
 
 _LAST_TAG = re.compile(r"<[^\s<>]{0,40}>?\s{0,8}\Z")
 
@@ -189,10 +189,15 @@ class Reader:
             while opener := (yield from scanner.accept_spaced(*plan.calls.openers)):
                 if not (yield from self._read_calls(opener, prose)):
                     return
-        if not plan.json_answer and not self._builder.call_count:
-            start = scanner.offset
-            if (yield from self._calls.read_whole_reply(scanner)):
-                self.calls_offset = scanner.offset - len(scanner.text(start).lstrip())
+        if not plan.json_answer:
+            yield from self._whole_reply_calls()
+
+    def _whole_reply_calls(self) -> Reading[None]:
+        scanner, start = self._scanner, self._scanner.offset
+        if not self._calls or self._builder.call_count:
+            return
+        if (yield from self._calls.read_whole_reply(scanner)):
+            self.calls_offset = scanner.offset - len(scanner.text(start).lstrip())
 
     def _read_calls(self, opener: str, prose: Prose) -> Reading[bool]:
         """Reads the calls after an opener. If none is there, the opener is shown as text."""

@@ -17,7 +17,7 @@ Sink = Callable[[str], None]
 
 _LONGEST_HEAD = 512
 _LONGEST_PIECE = 256
-_LONG_REWIND = 1024
+_LONG_REWIND = 600
 _MOST_LONG_REWINDS = 8
 
 
@@ -100,6 +100,11 @@ class Scanner:
         if self._pieces:
             self._next = bisect_right(self._starts, offset)
             self._buffer = self._pieces[self._next - 1][offset - self._starts[self._next - 1] :]
+
+    def resume(self, offset: int) -> None:
+        """Like `seek`, after a look ahead whose outcome is settled even if it met a limit."""
+        self.seek(offset)
+        self.ran_out = False
 
     def text(self, start: int, end: int | None = None) -> str:
         """The text between two offsets. `end` defaults to the position."""

@@ -8,9 +8,9 @@ from functools import cached_property
 
 from ds4.chat.grammar.lark import Grammar, Schema, quote
 from ds4.chat.output.scanner import Reading, Sink
-from ds4.chat.tools.markup import accept_similar_spaced, is_tag, pieces
-from ds4.chat.tools.notation import Notation
-from ds4.chat.tools.site import CallSite
+from ds4.chat.tools.reading.markup import accept_similar_spaced, is_tag, pieces
+from ds4.chat.tools.reading.notation import Notation
+from ds4.chat.tools.reading.site import CallSite
 
 _BRACKETS = ("}", "]", ")")
 
@@ -93,10 +93,10 @@ class CallFormat(ABC):
         scanner = site.scanner
         while (yield from accept_similar_spaced(scanner, self.opening)):
             pass
-        end, more = scanner.offset, True
+        end, more, before = scanner.offset, True, site.builder.call_count
         while more and (yield from self.read_call(site)):
             end, more = yield from self._read_between_calls(site)
-        if not scanner.ran_out:
+        if not scanner.ran_out and (scanner.may_reread or site.builder.call_count > before):
             scanner.seek(end)
 
     def calls_rule(self, grammar: Grammar, calls: Sequence[str], *, single: bool) -> str:
@@ -126,10 +126,11 @@ class CallFormat(ABC):
         """Returns where the last call's markup ends, and whether another call may follow."""
         scanner = site.scanner
         end, closed, opened = scanner.offset, False, False
+        strays = (*_BRACKETS, *{"`"}.intersection(self.close))
         separators = (",", ";", *pieces(self.separator))
         while not (yield from scanner.accept_end(*self.closing, *self.opening)):
             # Past the last closing piece, a bracket or a fence is the answer's own.
-            closing = filter(is_tag, self.closing) if closed else (*self.closing, *_BRACKETS)
+            closing = filter(is_tag, self.closing) if closed else (*self.closing, *strays)
             opening = (*self.opening, *(() if closed else separators))
             piece = yield from accept_similar_spaced(scanner, (*closing, *opening))
             if piece is None:

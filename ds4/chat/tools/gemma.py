@@ -7,8 +7,8 @@ from ds4.chat.grammar.lark import Grammar, Schema, SchemaError, quote
 from ds4.chat.output.scanner import Reading
 from ds4.chat.tools import schemas
 from ds4.chat.tools.base import CallFormat
-from ds4.chat.tools.notation import Notation
-from ds4.chat.tools.site import CallSite
+from ds4.chat.tools.reading.notation import Notation
+from ds4.chat.tools.reading.site import CallSite
 
 
 @dataclass(frozen=True, kw_only=True)

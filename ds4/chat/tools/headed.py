@@ -5,16 +5,17 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from string import digits
 
 import regex
 
 from ds4.chat.grammar.lark import Grammar, Schema, quote
 from ds4.chat.output.scanner import Reading
 from ds4.chat.tools.base import CallFormat
-from ds4.chat.tools.markup import accept_similar_spaced, is_tag, pieces
-from ds4.chat.tools.notation import Notation
+from ds4.chat.tools.reading.markup import accept_similar_spaced, is_tag, pieces
+from ds4.chat.tools.reading.notation import Notation
+from ds4.chat.tools.reading.site import CallSite
 from ds4.chat.tools.schemas import as_object
-from ds4.chat.tools.site import CallSite
 
 _NUMBER = regex.compile(r":\d{0,9}")
 
@@ -82,7 +83,13 @@ class KimiCalls(HeadedCalls):
         word = (yield from site.word()).removeprefix(self.before_name)
         if word in site.builder.tools:
             yield from site.scanner.match(_NUMBER)
-        return site.tool_name(re.sub(r":+\d*$", "", word)), ""
+        # The colon before the number may be missing.
+        name = site.tool_name(re.sub(r":+\d*$", "", word))
+        shorter = site.tool_name(word.rstrip(digits))
+        return (
+            shorter if name not in site.builder.tools and shorter in site.builder.tools else name,
+            "",
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +109,13 @@ class MistralCalls(HeadedCalls):
 
     def _read_head(self, site: CallSite) -> Reading[tuple[str | None, str]]:
         name, id = site.tool_name((yield from site.word())), ""
+        if (
+            self.id_marker
+            and name
+            and name not in site.builder.tools
+            and name[:-9] in site.builder.tools
+        ):
+            name, id = name[:-9], name[-9:]
         while (yield from accept_similar_spaced(site.scanner, ["[CALL_ID]"])):
             id = yield from site.word()
         return name, _nine_characters(id) if id else ""

@@ -2,21 +2,27 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 from ds4.chat.grammar.lark import Grammar, Schema
 from ds4.chat.output.scanner import Markers, Reading
 from ds4.chat.tokenizer import CallParser
 from ds4.chat.tools.base import CallFormat
-from ds4.chat.tools.site import CallSite
+from ds4.chat.tools.reading.bare_values import BareValue
+from ds4.chat.tools.reading.keys import properties
+from ds4.chat.tools.reading.notation import escape
+from ds4.chat.tools.reading.site import CallSite
+from ds4.chat.tools.schemas import parameter_types
 from ds4.errors import RequestError
 
 _TAG = re.compile(r"<[^<>\n]*>|\[[A-Z_]+\]")
 _TAG_NAME = re.compile(r"</?([^\s<>=]{4,})")
 _ESCAPE = re.compile(r"\\(?:u[0-9a-fA-F]{4}|.)")
+_KEY = re.compile(r"[\w.$@-]+")
 _WORD = re.compile(r"\w+")
 # Kimi K3 writes its tags' names and attributes between two tokens.
 _SPLIT_TAG = re.compile(r"<\|(?:open|close)\|>[^<>]*<\|sep\|>")
@@ -71,19 +77,38 @@ class LibraryCalls(CallFormat):
         try:
             parsed = self.parser.parse(text, tools)
             calls = [
-                (
-                    site.tool_name(call["name"]),
-                    json.dumps({**call.get("arguments", {})}, allow_nan=False),
-                )
-                for call in (parsed if isinstance(parsed, list) else [parsed])
+                _checked(call, site) for call in (parsed if isinstance(parsed, list) else [parsed])
             ]
-            if not all(name for name, _ in calls) or not _is_faithful(parsed, text):
+            if not _is_faithful(parsed, text):
                 return False
         except Exception:  # Each parser fails in its own way on text that is no call.
             return False
         for name, arguments in calls:
-            site.builder.add_call(str(name), arguments)
+            site.builder.add_call(name, arguments)
         return bool(calls)
+
+
+def _checked(call: Mapping[str, Any], site: CallSite) -> tuple[str, str]:
+    """A parsed call's name and JSON arguments. Raises ValueError if a slip has garbled it."""
+    name = site.tool_name(call["name"])
+    if name is None or not call.keys() <= {"name", "arguments", "id", "type"}:
+        raise ValueError("the text is no call")
+    parameters, members = site.parameters(name), []
+    for key, value in call.get("arguments", {}).items():
+        if key not in properties(parameters) and not _KEY.fullmatch(key):
+            raise ValueError("a key holds markup")
+        parts = [f'"{escape(key)}": ']
+        if isinstance(value, str) and "string" not in (
+            parameter_types(parameters, key) or ["string"]
+        ):
+            # The parsers leave a value that they cannot convert as a string.
+            bare = BareValue(parameters, key, parts.append, says_string=False)
+            bare.write(value)
+            bare.end()
+        else:
+            parts.append(json.dumps(value, allow_nan=False))
+        members.append("".join(parts))
+    return name, f"{{{', '.join(members)}}}"
 
 
 def _is_faithful(parsed: object, text: str) -> bool:
@@ -92,8 +117,8 @@ def _is_faithful(parsed: object, text: str) -> bool:
     mlx-lm's parsers skip what they cannot match, and run on past a missing tag.
     """
     kept = " ".join(_scalars(parsed))
-    tags_kept, tags_written = _TAG_NAME.findall(kept), _TAG_NAME.findall(text)
-    if any(0 < tags_kept.count(name) < tags_written.count(name) for name in {*tags_kept}):
+    tags_kept, tags_written = (Counter(_TAG_NAME.findall(each)) for each in (kept, text))
+    if any(count < tags_written[name] for name, count in tags_kept.items()):
         return False
     written = _TAG.sub(" ", _SPLIT_TAG.sub(" ", text))
     forms = (kept, json.dumps(kept), json.dumps(kept, ensure_ascii=False))

@@ -9,10 +9,11 @@ import regex
 from ds4.chat.grammar.lark import Grammar, Schema, quote
 from ds4.chat.output.scanner import Reading, Sink
 from ds4.chat.tools.base import CallFormat
-from ds4.chat.tools.notation import Notation
+from ds4.chat.tools.reading.keys import properties
+from ds4.chat.tools.reading.notation import Notation
+from ds4.chat.tools.reading.site import CallSite, read_object
+from ds4.chat.tools.reading.values import ValueReader
 from ds4.chat.tools.schemas import as_object, rooted
-from ds4.chat.tools.site import CallSite, read_object
-from ds4.chat.tools.values import ValueReader, property_names
 
 _NAME_KEYS = ("name", "tool_name", "tool", "function")
 _ARGUMENTS_KEYS = ("arguments", "parameters", "args", "params")
@@ -41,16 +42,16 @@ class ObjectCalls(CallFormat):
 
     def read_call(self, site: CallSite) -> Reading[bool]:
         scanner = site.scanner
-        members = ValueReader(scanner, self.notation, lambda _: None)
+        members = ValueReader(scanner, self.notation)
         name, early = None, list[str]()
         while True:
             while (yield from scanner.accept_spaced("{", ",")):
                 pass
             yield from scanner.spaces()
             start = scanner.offset
-            if (key := (yield from members.key())) is None:
+            if (key := (yield from members.keys.read())) is None:
                 break
-            yield from members.skip_colons()
+            yield from members.keys.skip_colons()
             holds_object = (yield from scanner.peek()) == "{"
             if not self.name_key:
                 name = site.tool_name(key)
@@ -58,12 +59,15 @@ class ObjectCalls(CallFormat):
             if key in (self.arguments_key, *_ARGUMENTS_KEYS):
                 if name is not None:
                     return (yield from self._read_arguments(site, name))
-                if early or not (yield from read_object(scanner, self.notation, early.append, {})):
+                held = ValueReader(scanner, self.notation, early.append)
+                if early or not (
+                    yield from read_object(scanner, self.notation, held, early.append)
+                ):
                     return False
             elif key in (self.name_key, *_NAME_KEYS) and name is None and not holds_object:
                 if not (name := site.tool_name((yield from members.string()) or "")):
                     return False
-            elif name and not early and key in property_names(site.parameters(name)):
+            elif name and not early and key in properties(site.parameters(name)):
                 scanner.seek(start)  # The arguments stand beside the name.
                 return (yield from self._read_arguments(site, name))
             elif name and not early and holds_object and not site.offered_only:
@@ -84,10 +88,12 @@ class ObjectCalls(CallFormat):
         scanner = site.scanner
         if not (yield from site.read_arguments(name, self.notation)):
             return False
-        members, end = ValueReader(scanner, self.notation, lambda _: None), scanner.offset
+        members, end = ValueReader(scanner, self.notation), scanner.offset
         while (yield from scanner.accept_spaced(",")):
             yield from scanner.spaces()
-            if (yield from members.key()) is None or not (yield from _skip_scalar(site, members)):
+            if (yield from members.keys.read()) is None or not (
+                yield from _skip_scalar(site, members)
+            ):
                 break
             end = scanner.offset
         scanner.seek(scanner.length if scanner.ran_out else end)

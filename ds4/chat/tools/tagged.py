@@ -7,9 +7,9 @@ from ds4.chat.grammar.lark import Grammar, Schema, SchemaError, quote
 from ds4.chat.output.scanner import Reading
 from ds4.chat.tools import schemas
 from ds4.chat.tools.base import CallFormat
-from ds4.chat.tools.markup import pieces
-from ds4.chat.tools.site import CallSite
-from ds4.chat.tools.tag_reader import SAYS_OTHER, SAYS_STRING, TagReader, Tags
+from ds4.chat.tools.reading.markup import pieces
+from ds4.chat.tools.reading.site import CallSite
+from ds4.chat.tools.reading.tags import SAYS_OTHER, SAYS_STRING, TagReader, Tags
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +71,7 @@ class TaggedCalls(CallFormat):
             value_open=self.value_open.strip(),
             value_close=self.value_close.strip(),
             padding=self.padding,
+            gap=self.gap,
             opening=self.opening,
             closing=self.closing,
             notation=self.notation,

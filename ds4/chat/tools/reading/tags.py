@@ -2,24 +2,25 @@
 
 import re
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import cached_property
 
 import regex
 
 from ds4.chat.output.scanner import Markers, Reading
-from ds4.chat.tools import schemas
-from ds4.chat.tools.bare_values import BareValue
-from ds4.chat.tools.markup import OpenValue, accept_similar, accept_similar_spaced, is_tag
-from ds4.chat.tools.notation import Notation, escape
-from ds4.chat.tools.site import CallSite
-from ds4.chat.tools.values import property_names
+from ds4.chat.tools.reading.bare_values import BareValue
+from ds4.chat.tools.reading.keys import properties
+from ds4.chat.tools.reading.markup import OpenValue, accept_similar, accept_similar_spaced, is_tag
+from ds4.chat.tools.reading.notation import Notation, escape
+from ds4.chat.tools.reading.site import CallSite
 
 SAYS_STRING, SAYS_OTHER = '" string="true">', '" string="false">'
 _BEFORE_NAME = ('name="', "name=", '"', "'", "=")
 _TAG_END = regex.compile(r"""["'=>\]]{1,4}""")
 _KEY = regex.compile(r"""[^"'<>=\n]{1,256}""")
-_SAYS = regex.compile(r"""[" ][^<>\n]{0,24}>|["' ]{0,3}str\w{0,6}="?(?:true|false)"|>""")
-_WORD = re.compile(r"\w")
+_TAG_LIMITS = Markers(">", "\n")
+_WORDS = re.compile(r"\w[\w.-]*")
+_ATTRIBUTE = re.compile(r"\w+=")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,7 @@ class Tags:
     value_open: str
     value_close: str
     padding: str
+    gap: str
     opening: tuple[str, ...]
     closing: tuple[str, ...]
     notation: Notation
@@ -46,7 +48,17 @@ class Tags:
     def signs(self) -> Markers:
         """What a tag inside a value starts with, even if it has lost its first character."""
         starts = {tag[0] for tag in self.all} | {self.value_close[1:]}
-        return Markers(*starts, *(self.padding + start for start in starts))
+        return Markers(*(lead + start for lead in (*self.leads, "") for start in starts))
+
+    @property
+    def leads(self) -> tuple[str, ...]:
+        """The whitespace before the next tag, if a value's closing tag is missing."""
+        return (self.padding + self.gap, self.padding, self.gap)
+
+    @cached_property
+    def words(self) -> list[str]:
+        """The words inside the tags around a key."""
+        return [*_WORDS.findall(f"{self.key_open} {self.key_close}"), "string", "true", "false"]
 
 
 class TagReader:
@@ -54,6 +66,7 @@ class TagReader:
         self._tags, self._site, self._scanner = tags, site, site.scanner
         self._keys: tuple[str, ...] = ()
         self._used: list[str] = []
+        self._padded = False
 
     def read_call(self) -> Reading[bool]:
         """Reads from the name to the last argument. False, with no call, if it is none."""
@@ -64,17 +77,14 @@ class TagReader:
         if (yield from scanner.look(scanner.accept_spaced("{"))):
             return (yield from site.read_arguments(name, self._tags.notation))
         parameters = site.parameters(name)
-        self._keys = property_names(parameters)
+        self._keys = tuple(properties(parameters))
         while found := (yield from self._next_key()):
             key, says_string = found
-            types = schemas.parameter_types(parameters, key)
-            if says_string and (not types or "string" in types):
-                types = frozenset(["string"])
             if not self._used:
                 builder.start_call(name)
             builder.add_arguments(f'{", " if self._used else "{"}"{escape(key)}": ')
             self._used.append(key)
-            value = BareValue(types, builder.add_arguments)
+            value = BareValue(parameters, key, builder.add_arguments, says_string=says_string)
             if not (yield from self._read_value(OpenValue(scanner, value.write))):
                 return True
             value.end()
@@ -108,21 +118,20 @@ class TagReader:
         """Reads up to the next value. Returns its key, and whether the tag calls it a string."""
         scanner, tags = self._scanner, self._tags
         while True:
-            start, opened = scanner.offset, False
-            while (tag := (yield from self._tag())) in (tags.key_open, tags.value_close):
-                opened |= tag == tags.key_open
-                start = start if opened else scanner.offset
-            if tag is None and (found := (yield from self._read_key(opened=opened))):
+            while (tag := (yield from scanner.look(self._tag()))) == tags.value_close:
+                yield from self._tag()
+            if tag in tags.closing or tag in tags.opening:
+                return None
+            if found := (yield from self._read_key()):
                 return found
-            scanner.seek(start)
-            if opened or tag in tags.closing or not (yield from self._skip_to_key()):
+            if tag == tags.key_open or not (yield from self._skip_to_key()):
                 return None
 
     def _skip_to_key(self) -> Reading[bool]:
         """Skips stray punctuation before an argument, and shows stray words as text."""
         scanner, tags, start = self._scanner, self._tags, self._scanner.offset
         stray, tag = yield from scanner.head(Markers(tags.key_open, *tags.closing, *tags.opening))
-        has_words = _WORD.search(stray) is not None
+        has_words = _WORDS.search(stray) is not None
         if (
             tag is None
             or not stray.strip()
@@ -134,63 +143,91 @@ class TagReader:
         scanner.seek(start + len(stray))
         return True
 
-    def _read_key(self, *, opened: bool) -> Reading[tuple[str, bool] | None]:
-        """If either of a key's tags is missing, the key must be one that the tool lists."""
-        scanner, tags = self._scanner, self._tags
-        while (yield from scanner.accept_spaced(*_BEFORE_NAME)):
-            pass
-        yield from scanner.spaces()
-        start = scanner.offset
-        listed = yield from scanner.accept(*sorted(self._keys, key=len, reverse=True))
-        if not listed or _KEY.match((yield from scanner.peek())):
+    def _read_key(self) -> Reading[tuple[str, bool] | None]:
+        scanner, start = self._scanner, self._scanner.offset
+        for attempt in (self._well_formed_key, self._key_among_markup, self._key_after_tag):
+            yield from scanner.spaces()
+            if found := (yield from attempt()):
+                yield from self._skip_to_value(found[0])
+                if not scanner.ran_out:
+                    return found
             scanner.seek(start)
-            yield from scanner.match(_KEY)
-        key = scanner.text(start).strip()
-        ends = [tags.key_close] if tags.key_close else [SAYS_STRING, SAYS_OTHER]
-        end = yield from accept_similar(scanner, ends)
-        if not end and not tags.key_close:
-            end = yield from self._misspelt_says(ends)
-        if not end and key not in self._keys and listed and opened:
-            key = listed
-            scanner.seek(start + len(listed))
-        if not key or (not (end and opened) and not (key in self._keys and (end or opened))):
+        return None
+
+    def _well_formed_key(self) -> Reading[tuple[str, bool] | None]:
+        scanner = self._scanner
+        key = (yield from scanner.accept(self._tags.key_open)) and (yield from scanner.match(_KEY))
+        end = key and (yield from scanner.accept(*self._key_ends))
+        return (key[0].strip(), end == SAYS_STRING) if key and end else None
+
+    def _key_among_markup(self) -> Reading[tuple[str, bool] | None]:
+        """Reads up to a `>`, if the words there are one unused parameter and parts of tags."""
+        scanner, tags = self._scanner, self._tags
+        if tags.key_open.endswith(">") and (yield from accept_similar(scanner, [tags.key_open])):
+            yield from scanner.accept(tags.key_open)
+        text, end = yield from scanner.head(_TAG_LIMITS)
+        words = _WORDS.findall(_ATTRIBUTE.sub(" ", text))
+        keys = [word for word in words if word in self._keys and word not in self._used]
+        if end != ">" or len(keys) != 1 or tags.value_close[:-1] in text:
             return None
-        yield from self._skip_to_value(key, closed=end is not None)
-        return None if scanner.ran_out else (key, end == SAYS_STRING)
+        if tags.value_open and text.endswith(tags.value_open[:-1]):
+            words.pop()
+        is_markup = all(word in keys or get_close_matches(word, tags.words) for word in words)
+        return (keys[0], "true" in words) if is_markup else None
 
-    def _misspelt_says(self, ends: list[str]) -> Reading[str | None]:
-        """Reads the rest of a tag that should say whether its value is a string."""
-        found = yield from self._scanner.match(_SAYS)
-        return ends["true" not in found[0]] if found else None
+    def _key_after_tag(self) -> Reading[tuple[str, bool] | None]:
+        """Reads a key whose tags are misspelt. If the second is missing, the key must be listed."""
+        scanner = self._scanner
+        opened = yield from accept_similar(scanner, [self._tags.key_open])
+        while (yield from scanner.accept(self._tags.key_open, *_BEFORE_NAME, " ")):
+            pass
+        start = scanner.offset
+        key = yield from scanner.match(_KEY)
+        if not (opened and key):
+            return None
+        unclosed = () if self._tags.key_close else (SAYS_STRING[:-1], SAYS_OTHER[:-1])
+        if end := (yield from accept_similar(scanner, (*unclosed, *self._key_ends))):
+            return key[0].strip(), "true" in end
+        listed = max(filter(key[0].startswith, self._keys), key=len, default="")
+        scanner.seek(start + len(listed))
+        return (listed, False) if listed else None
 
-    def _skip_to_value(self, key: str, *, closed: bool) -> Reading[None]:
+    @property
+    def _key_ends(self) -> tuple[str, ...]:
+        return (self._tags.key_close,) if self._tags.key_close else (SAYS_STRING, SAYS_OTHER, '">')
+
+    def _skip_to_value(self, key: str) -> Reading[None]:
         scanner, tags = self._scanner, self._tags
         start = scanner.offset
         # Stray punctuation is told from the value's own by the padding that follows it.
         stray = yield from scanner.match(_TAG_END)
-        if stray and closed and not (yield from scanner.look(scanner.accept(tags.padding))):
+        if stray and not (yield from scanner.look(scanner.accept(tags.padding))):
             scanner.seek(start)
         repeats = [tags.key_close, tags.key_open + key + tags.key_close] if tags.key_close else []
         while (yield from scanner.accept_spaced(*filter(is_tag, repeats))):
             pass
         if tags.value_open and (yield from accept_similar_spaced(scanner, [tags.value_open])):
             yield from scanner.accept(tags.value_open)
-        yield from scanner.accept(tags.padding)
+        elif tags.value_open:
+            yield from scanner.accept(tags.gap)
+        self._padded = (yield from scanner.accept(tags.padding)) is not None
 
     def _read_value(self, value: OpenValue) -> Reading[bool]:
         """False if a limit cut the value.
 
         A value can hold whole arguments, as a file about tool calls does. Their tags pair up.
         """
-        scanner, tags, nested = self._scanner, self._tags, 0
+        scanner, tags, nested, padded = self._scanner, self._tags, 0, self._padded
         while not value.ended and (sign := (yield from scanner.until(tags.signs, value.write))):
             start = scanner.offset - len(sign)
             scanner.seek(start)
-            padded = yield from scanner.accept(tags.padding)
+            lead = (yield from scanner.accept(*tags.leads)) or ""
             before = scanner.offset
             tag = yield from accept_similar(scanner, tags.all)
             after, exact = scanner.offset, scanner.text(before) == tag
             if tag == tags.value_close:
+                value.write(lead.removesuffix(tags.padding))
+                start += len(lead.removesuffix(tags.padding))
                 follows = yield from scanner.look(self._after_value())
                 if follows == "call" and exact and not nested:
                     value.end(after)
@@ -198,9 +235,10 @@ class TagReader:
                     value.may_end(after, despite_cut=follows == "text" and exact and not nested)
                 nested -= exact and nested > 0
             elif tag == tags.key_open:
-                found = yield from scanner.look(self._read_key(opened=True))
+                scanner.seek(before)
+                found = yield from scanner.look(self._read_key())
                 unused = found and found[0] not in self._used and found[0] in (self._keys or found)
-                if unused and (padded or not tags.padding or (yield from self._line_ends())):
+                if unused and (lead or not padded or (yield from self._line_ends())):
                     value.may_end(before)
                 nested += exact
             elif tag in tags.closing:
@@ -214,7 +252,7 @@ class TagReader:
         return value.finish()
 
     def _line_ends(self) -> Reading[bool]:
-        """Whether the tag whose start was just read is the last thing on its line."""
+        """Whether the tag that starts here is the last thing on its line."""
         text, _ = yield from self._scanner.look(self._scanner.head(Markers("\n")))
         return text.find(">") == len(text) - 1
 
@@ -224,7 +262,10 @@ class TagReader:
         while not (yield from scanner.accept_end(*tags.all)):
             if closed and (yield from scanner.accept_spaced(*self._site.turn_ends)):
                 break
-            tag = yield from self._tag()
+            tag = yield from scanner.look(self._tag())
+            if tag is None and not closed and (yield from self._read_key()):
+                break
+            yield from self._tag()
             if tag in tags.opening or (tag == tags.key_open and not closed):
                 return "call"
             if tag not in tags.closing and (closed or tag != tags.value_close):

@@ -1,6 +1,5 @@
 """What a format's reader works with: the text, the offered tools, and the message so far."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,12 +8,11 @@ import regex
 from ds4.chat.grammar.lark import Schema
 from ds4.chat.output.builder import MessageBuilder
 from ds4.chat.output.scanner import Reading, Scanner, Sink, result
-from ds4.chat.tools.markup import accept_similar_spaced
-from ds4.chat.tools.notation import Notation
-from ds4.chat.tools.values import ValueReader
+from ds4.chat.tools.reading.markup import accept_similar_spaced
+from ds4.chat.tools.reading.notation import Notation
+from ds4.chat.tools.reading.values import ValueReader
 
 _NAME = regex.compile(r"[\w.:/-]{1,256}")
-_NAMESPACE = re.compile(r"(?:(?:fun|fnc)[a-z]{3,7}\.*|\.)+")
 
 
 @dataclass
@@ -31,7 +29,9 @@ class CallSite:
 
         An unknown tool is still called: the client's error lets the model correct itself.
         """
-        plain = text[found.end() :] if (found := _NAMESPACE.match(text)) else text
+        namespace, _, rest = text.partition(".")
+        is_namespace = len(namespace) not in range(1, 6) and set(namespace) <= set("functions")
+        plain = rest.lstrip(".") if is_namespace else text
         for name in (text, plain, text.removeprefix("functions"), text.removeprefix("function")):
             if name in self.builder.tools:
                 return name
@@ -65,36 +65,37 @@ class CallSite:
             started = True
             self.builder.add_arguments(text)
 
-        parameters = self.parameters(name)
+        next_calls = ['{"', *(f"{tool}(" for tool in self.builder.tools)]
+        reader = ValueReader(self.scanner, notation, write, self.parameters(name), next_calls)
         if opened:
-            reader = ValueReader(self.scanner, notation, write, parameters)
             whole = yield from reader.read(opened, is_object=True)
         else:
-            whole = yield from read_object(self.scanner, notation, write, parameters)
+            whole = yield from read_object(self.scanner, notation, reader, write)
         if whole:
             self.builder.end_call()
         return started
 
 
 def read_object(
-    scanner: Scanner, notation: Notation, sink: Sink, parameters: Schema
+    scanner: Scanner, notation: Notation, reader: ValueReader, sink: Sink
 ) -> Reading[bool]:
     """Reads arguments that should be an object. False if a limit cut them or none are there.
 
     Models also leave out the opening brace, write the object as a string, or write nothing.
     """
-    reader = ValueReader(scanner, notation, sink, parameters)
     yield from scanner.spaces()
-    if (yield from scanner.accept("{")) or (yield from scanner.look(reader.key())) is not None:
+    if (yield from scanner.accept("{")) or (
+        yield from scanner.look(reader.keys.read())
+    ) is not None:
         return (yield from reader.read("{", is_object=True))
     text = yield from reader.string()
     if text is None and scanner.ran_out:
         return False
     if text and text.strip():
         parts: list[str] = []
-        inner = Scanner.over(text)
-        starts = text.lstrip().startswith("{")
-        if not (starts and result(read_object(inner, notation, parts.append, parameters))):
+        inner = Scanner.over(text.lstrip()[1:])
+        reading = ValueReader(inner, notation, parts.append, reader.keys.parameters)
+        if not (text.lstrip()[0] == "{" and result(reading.read("{", is_object=True))):
             return False
         if inner.unread.strip("}] \n"):
             return False

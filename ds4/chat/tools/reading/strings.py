@@ -2,37 +2,19 @@
 
 import sys
 from collections import Counter
-from enum import IntEnum
 from functools import cache
-from typing import Protocol
 
 import regex
 
 from ds4.chat.output.scanner import Markers, Reading, Scanner, Sink
-from ds4.chat.tools.markup import OpenValue, accept_similar
-from ds4.chat.tools.notation import Notation, escape
+from ds4.chat.tools.reading.markup import OpenValue, accept_similar
+from ds4.chat.tools.reading.nesting import Ending, Nesting
+from ds4.chat.tools.reading.notation import Notation, escape
 
 _JSON_ESCAPE = regex.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})')
 _PYTHON_ESCAPE = regex.compile(r"\\(?:['\n]|x[0-9a-fA-F]{2}|U[0-9a-fA-F]{8})")
 _PUNCTUATION = regex.compile(r"""(["']?)([\s,}\])]{0,64})""")
 _CLOSER = regex.compile(r"[}\])]")
-
-
-class Ending(IntEnum):
-    """How likely it is that a value ends at some place."""
-
-    NO = 0
-    MAYBE = 1
-    SURE = 2
-
-
-class Surroundings(Protocol):
-    """What the reader of the enclosing objects and arrays knows. Both methods read nothing."""
-
-    def ending_after_quote(self) -> Reading[Ending]: ...
-
-    def brackets_before(self, punctuation: str, quote: str) -> Reading[int | None]:
-        """If the call goes on after this punctuation, the most brackets that it can have closed."""
 
 
 class StringReader:
@@ -46,13 +28,13 @@ class StringReader:
         self,
         scanner: Scanner,
         notation: Notation,
-        around: Surroundings,
+        nesting: Nesting,
         quote: str,
         sink: Sink,
         *,
         escapes: bool,
     ) -> None:
-        self._scanner, self._notation, self._around = scanner, notation, around
+        self._scanner, self._notation, self._nesting = scanner, notation, nesting
         self._quote, self._escapes = quote, escapes
         self._value = OpenValue(scanner, sink)
         self._quotes_inside = Counter[str]()
@@ -66,7 +48,7 @@ class StringReader:
         scanner, value = self._scanner, self._value
         signs = _signs(self._notation)
         while not value.ended and (sign := (yield from scanner.until(signs, self._write))):
-            start = scanner.offset - 1
+            start = scanner.offset - len(sign)
             scanner.seek(start)
             if sign == "\\" and self._escapes:
                 yield from self._read_escape()
@@ -83,10 +65,11 @@ class StringReader:
         if not (quote := (yield from accept_similar(scanner, quotes))):
             return False
         written, end = scanner.text(start), scanner.offset
-        ending = yield from self._around.ending_after_quote()
-        if not ending and not self._in_inner_quotes and (yield from scanner.accept(quote)):
-            ending = yield from self._around.ending_after_quote()  # The quote may be doubled.
-            end = scanner.offset if ending else end
+        ending = yield from self._nesting.ending()
+        doubtful = ending is not Ending.SURE and not self._in_inner_quotes
+        if doubtful and (yield from scanner.accept(quote)):  # The quote may be doubled.
+            if (yield from self._nesting.ending()) is Ending.SURE:
+                ending, end = Ending.SURE, scanner.offset
             scanner.seek(end)
         if ending is Ending.SURE and written == quote and not self._in_inner_quotes:
             self._value.end(end)
@@ -106,12 +89,14 @@ class StringReader:
         assert found
         quote, punctuation = found.groups()
         self._quotes_inside[quote] += 1
-        brackets = yield from self._around.brackets_before(punctuation, self._quote)
+        unpaired = bool(quote) and self._quotes_inside[quote] % 2 == 1
+        quotes = self._notation.quotes if unpaired else [self._quote] if self._quote else []
+        brackets = yield from self._nesting.brackets_before(punctuation, quotes)
         kept = 0
         if brackets is not None:
             closers = [each.end() for each in _CLOSER.finditer(punctuation)]
             kept = closers[-brackets - 1] if len(closers) > brackets else 0
-            kept += len(quote) if kept or self._quotes_inside[quote] % 2 == 0 else 0
+            kept += len(quote) if kept or not unpaired else 0
             self._write(found[0][:kept])
             resume = start + max(kept, len(quote))
             (self._value.may_end if self._quote else self._value.end)(resume)
@@ -128,7 +113,7 @@ class StringReader:
                 self._write(found[0])
                 return
             if letter == '"' and self._saw_stray_backslash:  # The end of "C:\dir\", perhaps.
-                ending = yield from self._around.ending_after_quote()
+                ending = yield from self._nesting.ending()
                 if ending is Ending.SURE:
                     value.may_end(scanner.offset, last=escape("\\"))
             value.write(found[0])
@@ -146,6 +131,8 @@ class StringReader:
 
 @cache
 def _signs(notation: Notation) -> Markers:
-    """The characters at which a string may end, or an escape begin."""
+    """What stands where a string may end, or an escape begin."""
     initials = [marker[0] for marker in notation.ends]
-    return Markers(*"\\\"',}])\n", *notation.raw_quote[:2], *initials)
+    raw = notation.raw_quote
+    headless = raw[1:] if raw[1:2].isalnum() else raw[1:2]  # It may lose its first character.
+    return Markers(*"\\\"',}])\n", raw[:1], headless, *initials)

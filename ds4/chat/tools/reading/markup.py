@@ -97,7 +97,7 @@ class OpenValue:
     def finish(self) -> bool:
         """Moves the scanner to where the call goes on. False if a limit cut the value."""
         if self._resume is not None and (self._despite_cut or not self._scanner.cut):
-            self._scanner.seek(self._resume)
+            self._scanner.resume(self._resume)
             self._sink(self._last)
             return True
         self._release()
