@@ -17,8 +17,9 @@ _THOUGHT_END = "\ufdd1end\ufdd1"
 No message can hold it, because escaping rewrites its brackets.
 """
 _GUIDE = "## Tools\n\nYou can call these tools:\n\n{tools}\n\nWrite calls in this form:\n\n{call}"
+# The tags around results go unnamed, because small models that see them invent a result.
 _ABOUT_RESULTS = (
-    "\n\nEnd your message after the calls. Each result comes back in <tool_response> tags. "
+    "\n\nEnd your message after the calls, and you will get their results. "
     "If you need no tool, answer in plain text."
 )
 
