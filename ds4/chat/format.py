@@ -6,6 +6,7 @@ from functools import partial
 from itertools import chain
 
 from ds4.chat.conversation import Chat, Infill, Message
+from ds4.chat.discovery.capabilities import learn_capabilities
 from ds4.chat.discovery.thinking import find_thinker
 from ds4.chat.encoding.cuts import Cuts
 from ds4.chat.encoding.encoder import Encoder
@@ -16,7 +17,6 @@ from ds4.chat.output.markers import control_spellings, find_controls, turn_ends
 from ds4.chat.output.parser import ReplyParser
 from ds4.chat.output.stops import find_stop_ids
 from ds4.chat.prompt.builder import PromptBuilder
-from ds4.chat.prompt.capabilities import learn_capabilities
 from ds4.chat.prompt.escaping import Escaper
 from ds4.chat.prompt.plan import Prompt, ReplyPlan
 from ds4.chat.prompt.rendering import Opening, Renderer, Rendering

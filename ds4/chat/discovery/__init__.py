@@ -1,5 +1,6 @@
-"""Learns at load how a model thinks and calls tools, by rendering made-up chats.
+"""Learns at load what a chat template does, by rendering the made-up chats of `probes.py`.
 
-`thinking.py` finds the markers of a thought. `tools.py` asks `written.py` for the format in which
-the template writes calls, and then `described.py` for one that it only describes or implies.
+`thinking.py` finds the markers of a thought, and `capabilities.py` everything else. For tools it
+asks `tools.py`, which tries the format that the template writes (`written.py`, `layout.py`), then
+one that it only describes or implies (`described.py`), and last ds4's own.
 """

@@ -4,8 +4,8 @@ import re
 from collections.abc import Container
 from dataclasses import replace
 
+from ds4.chat.discovery import probes
 from ds4.chat.discovery.markup import TAG
-from ds4.chat.prompt import probes
 from ds4.chat.tools.base import CallFormat
 from ds4.chat.tools.headed import HeadedCalls
 from ds4.chat.tools.known import LFM2

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ds4.chat.discovery.markup import TAG, between, common_end, common_start, is_tag, pieces
-from ds4.chat.prompt.probes import ID_STEM, KEY, NAME, OTHER_KEY, OTHER_VALUE, VALUE
+from ds4.chat.discovery.probes import ID_STEM, KEY, NAME, OTHER_KEY, OTHER_VALUE, VALUE
 from ds4.chat.tools.base import CallFormat
 from ds4.chat.tools.gemma import GemmaCalls
 from ds4.chat.tools.headed import HeadedCalls, IdFirstCalls
@@ -42,8 +42,8 @@ class _Call:
 def learn_layouts(text: str, framing: Container[str]) -> Iterator[CallFormat]:
     """Formats that may have written `text`, which is a turn from its first call's markup on.
 
-    `framing` holds the markers that the template uses in a chat without tools. The caller checks
-    each format by reading with it.
+    `framing` holds the markers that end a turn or open the next one. The caller must check each
+    format by reading with it.
     """
     kinds: tuple[Callable[[str, int], _Call | None], ...]
     kinds = (_object_call, _headed_call, _python_call, _gemma_call, _tagged_call)

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import get_args
 
 from ds4.chat.conversation import Effort
+from ds4.chat.discovery import probes
 from ds4.chat.discovery.markup import TAG, between, common_end, common_start
 from ds4.chat.output.thinking import HARMONY, THINK_TAGS, Style, Thinker
-from ds4.chat.prompt import probes
 from ds4.chat.prompt.template import Template
 from ds4.chat.tokenizer import Tokenizer
 
@@ -103,14 +103,17 @@ def _paired_tags(text: str) -> Iterator[Style]:
 
 
 def _efforts(template: Template) -> dict[Effort, Effort]:
+    """Maps each effort to the nearest one that changes the prompt. Empty if none does."""
+
     def render(effort: str) -> str:
         return template.probe([probes.user()], options={"reasoning_effort": effort})
 
     unknown = render("ProbeEffort")
-    levels: list[Effort] = ["low", "medium", "high"]  # For a template that prints any word.
+    # A template that prints any word it is given gets the three usual levels.
+    levels: list[Effort] = ["low", "medium", "high"]
     if "ProbeEffort" not in unknown:
         levels = [effort for effort in _EFFORTS if render(effort) not in ("", unknown)]
-        if levels and unknown:  # Lower levels are the template's default.
+        if levels and unknown:  # Efforts below the lowest that it names get its default.
             levels += _EFFORTS[: _EFFORTS.index(levels[0])]
 
     def nearest(effort: Effort) -> Effort:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from ds4.chat.discovery import probes
 from ds4.chat.discovery.described import format_in_description, format_of_family
 from ds4.chat.discovery.written import CallProbe, written_format
 from ds4.chat.output.thinking import Thinker
-from ds4.chat.prompt import probes
 from ds4.chat.prompt.template import Template
 from ds4.chat.prompt.tool_adapter import CallWriter, ToolAdapter, can_write
 from ds4.chat.tokenizer import Tokenizer
@@ -23,6 +23,8 @@ Origin = Literal[
 
 @dataclass(frozen=True, kw_only=True)
 class ToolCapabilities:
+    """How a model calls tools, and the shape in which its template takes a message with calls."""
+
     format: CallFormat
     origin: Origin
     adapter: ToolAdapter
@@ -30,10 +32,13 @@ class ToolCapabilities:
     ending: str
     """What follows the last value of the last call, where that call ends the chat."""
     arguments_as_text: bool = False
+    """The arguments are given as JSON text, and not as a mapping."""
     parallel: bool = True
     """One message can hold several calls."""
     text_with_calls: bool = True
+    """A message's text is written before its calls."""
     reasoning_with_calls: bool = True
+    """The reasoning of a message with calls is written."""
     no_text: str | None = ""
     """The content of a message that has only calls."""
 
@@ -45,52 +50,45 @@ class ToolCapabilities:
 
 
 def learn_tools(template: Template, tokenizer: Tokenizer, thinker: Thinker) -> ToolCapabilities:
+    """Never fails: a template with no usable format gets one that ds4 describes."""
     offer = _offer(template)
     lists_tools = probes.PURPOSE in offer
+    origin: Origin
+    format: CallFormat | None
     if found := written_format(template, tokenizer, thinker.style):
-        format, probe = found
+        (format, probe), origin = found, "written by the template"
         if _writes_every_turn(format, probe) or not can_write(format):
             return _written_by_template(format, probe, lists_tools)
         # Distilled models inherit such a template, but not its tokens or the training on them.
-        if format.openers[0] in tokenizer.added:
-            return _written_by_ds4(
-                template, thinker, format, "written by the template", lists_tools
-            )
-    elif described := format_in_description(offer):
-        return _written_by_ds4(
-            template, thinker, described, "described by the template", lists_tools
-        )
-    elif implied := format_of_family(offer, tokenizer.added):
-        return _written_by_ds4(
-            template, thinker, implied, "known from the model's family", lists_tools
-        )
-    # The template's own list stays out, since it may ask for a format that ds4 cannot read.
-    return _written_by_ds4(template, thinker, HERMES, "described by ds4", lists_tools=False)
+        format = format if format.openers[0] in tokenizer.added else None
+    elif format := format_in_description(offer):
+        origin = "described by the template"
+    else:
+        format, origin = format_of_family(offer, tokenizer.added), "known from the model's family"
+    if format is None:
+        # The template's own list stays out, since it may ask for a format that ds4 cannot read.
+        format, origin, lists_tools = HERMES, "described by ds4", False
+    return _written_by_ds4(template, thinker, format, origin, lists_tools)
 
 
 def _writes_every_turn(format: CallFormat, probe: CallProbe) -> bool:
-    """DeepSeek's older templates leave markers out of each calling turn but the first."""
+    """False for DeepSeek's older templates, which leave out the markers around some calls."""
     calls = probe.entries([probes.CALL], format)
     once, twice = probe.render(calls), probe.render(calls, calls)
-    markers = [marker.strip() for marker in (format.section_open, format.section_close)]
-    return (
-        all(once.count(each) < twice.count(each) and each in once for each in markers if each)
-        or not twice
-    )
+    markers = filter(None, (format.section_open.strip(), format.section_close.strip()))
+    return not twice or all(0 < once.count(marker) < twice.count(marker) for marker in markers)
 
 
 def _written_by_template(
     format: CallFormat, probe: CallProbe, lists_tools: bool
 ) -> ToolCapabilities:
-    first, second = probe.entries(
-        [probes.CALL, (probes.NAME, {probes.KEY: probes.OTHER_VALUE})], format
-    )
+    other_call = (probes.NAME, {probes.KEY: probes.OTHER_VALUE})
+    first, second = probe.entries([probes.CALL, other_call], format)
     # Some templates write an empty text's markers, and leave them out if there is no text at all.
-    absent = replace(probe, no_text=None)
-    if probes.VALUE in absent.render([first]) and len(absent.render([first])) < len(
-        probe.render([first])
-    ):
-        probe = absent
+    without_text = replace(probe, no_text=None)
+    rendered = without_text.render([first])
+    if probes.VALUE in rendered and len(rendered) < len(probe.render([first])):
+        probe = without_text
     last_turn = probes.loop([first], probe.no_text)[:2]
     ended = probe.template.probe(last_turn, [probes.TOOL], open_reply=False)
     # The text comes with a thought, because gpt-oss's template takes either but not both.

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from ds4.chat.conversation import Tool
+from ds4.chat.discovery import probes
 from ds4.chat.discovery.layout import ARGUMENTS, learn_layouts
-from ds4.chat.discovery.markup import TAG, common_start
+from ds4.chat.discovery.markup import TAG, between, common_start
 from ds4.chat.output.builder import MessageBuilder
 from ds4.chat.output.scanner import Scanner, result
 from ds4.chat.output.thinking import Style
-from ds4.chat.prompt import probes
 from ds4.chat.prompt.template import Entry, Template
 from ds4.chat.tokenizer import Tokenizer
 from ds4.chat.tools.base import CallFormat
@@ -51,6 +51,7 @@ class CallProbe:
     """The content of a message that has only calls."""
 
     def entries(self, calls: Sequence[_Call], format: CallFormat | None = None) -> list[Entry]:
+        """Each name and arguments as a template takes them, with an id that suits `format`."""
         entries = []
         for rank, (name, arguments) in enumerate(calls):
             id = f"{probes.ID_STEM}{rank}"
@@ -67,19 +68,23 @@ class CallProbe:
             messages += [probes.assistant() | turn if thought else turn, *results]
         return self.template.probe(messages, [probes.TOOL]).partition(probes.QUESTION)[2]
 
+    def one_call(self, format: CallFormat | None = None) -> str:
+        return self.render(self.entries([probes.CALL], format))
+
 
 def written_format(
     template: Template, tokenizer: Tokenizer, style: Style | None
 ) -> tuple[CallFormat, CallProbe] | None:
-    """A format with rules of its own is preferred, then a learned one, then mlx-lm's parser."""
-    shapes = [CallProbe(template, *shape) for shape in product((False, True), ("", None))]
-    shapes = [
-        probe for probe in shapes if probes.VALUE in probe.render(probe.entries([probes.CALL]))
-    ]
+    """The format, with the shape of message that brings it out. None if ds4 can read none.
+
+    A format with rules of its own is preferred, then a learned one, then mlx-lm's parser.
+    """
+    candidates = (CallProbe(template, *shape) for shape in product((False, True), ("", None)))
+    shapes = [probe for probe in candidates if probes.VALUE in probe.one_call()]
     for format, probe in product(FORMATS, shapes):
-        calls = probe.entries([probes.CALL], format)
-        signature = format.signature(probes.NAME, probes.KEY, probes.VALUE, calls[0]["id"])
-        if "".join(signature.split()) in "".join(probe.render(calls).split()):
+        id = probe.entries([probes.CALL], format)[0]["id"]
+        signature = format.signature(probes.NAME, probes.KEY, probes.VALUE, id)
+        if "".join(signature.split()) in "".join(probe.one_call(format).split()):
             return format, probe
     for probe in filter(_keeps_arguments_apart, shapes):
         for format in _learned_formats(probe, tokenizer, style):
@@ -87,7 +92,7 @@ def written_format(
     if tokenizer.call_parser:
         format = LibraryCalls.around(tokenizer.call_parser)
         for probe in shapes:
-            if format.open in probe.render(probe.entries([probes.CALL], format)):
+            if format.open in probe.one_call(format):
                 return format, probe
     return None
 
@@ -97,8 +102,7 @@ def _keeps_arguments_apart(probe: CallProbe) -> bool:
 
     Such a template wraps the text as one value, which is not how its model calls.
     """
-    as_mapping = replace(probe, arguments_as_text=False)
-    text = as_mapping.render(as_mapping.entries([probes.CALL]))
+    text = replace(probe, arguments_as_text=False).one_call()
     return not probe.arguments_as_text or probes.VALUE not in text or repr(probes.CALL[1]) in text
 
 
@@ -112,7 +116,7 @@ def _learned_formats(
     prompt = template.probe([probes.user()], [probes.TOOL])
     chat, prompt = (text.partition(probes.QUESTION)[2] for text in (chat, prompt))
     stops = [tokenizer.decode([id]) for _, id in tokenizer.named_stops if isinstance(id, int)]
-    framing = {*re.findall(TAG, chat.rpartition(probes.ANSWER)[2][:200]), *stops}
+    framing = {*re.findall(TAG, between(chat, probes.ANSWER, probes.FOLLOW_UP)), *stops}
 
     def turn(calls: Sequence[_Call]) -> str:
         """The rendering from where the model's own markup for the calls begins."""

@@ -6,6 +6,7 @@ from llguidance import LLMatcher
 
 from ds4.cancellation import check_cancelled
 from ds4.chat.conversation import Chat, Tool
+from ds4.chat.discovery.capabilities import TemplateCapabilities
 from ds4.chat.grammar.compiler import Compiler, schema_error
 from ds4.chat.grammar.constraint import Rules
 from ds4.chat.grammar.inputs import InputRule
@@ -15,7 +16,6 @@ from ds4.chat.grammar.simplify import candidates
 from ds4.chat.output.markers import reply_markers
 from ds4.chat.output.stops import StopIds
 from ds4.chat.output.thinking import Thinker
-from ds4.chat.prompt.capabilities import TemplateCapabilities
 from ds4.chat.prompt.escaping import Escaper
 from ds4.chat.prompt.rendering import Opening, Rendering
 from ds4.chat.tokenizer import Tokenizer

@@ -2,10 +2,10 @@
 
 import re
 
+from ds4.chat.discovery import probes
+from ds4.chat.discovery.capabilities import TemplateCapabilities
 from ds4.chat.output.reader import Controls
 from ds4.chat.output.thinking import Style
-from ds4.chat.prompt import probes
-from ds4.chat.prompt.capabilities import TemplateCapabilities
 from ds4.chat.prompt.escaping import Escaper
 from ds4.chat.prompt.template import Template
 from ds4.chat.tokenizer import Tokenizer
@@ -18,7 +18,7 @@ _TESTED_BY_TEMPLATES = ("<tool_response>", "</tool_response>")
 def reply_markers(style: Style | None, capabilities: TemplateCapabilities) -> list[str]:
     """The markup that a model writes inside a reply."""
     markers = [style.open, style.close, style.end(may_call=False)] if style else []
-    return markers + list(capabilities.tools.format.markers if capabilities.tools else ())
+    return markers + list(capabilities.tools.format.markers)
 
 
 def control_spellings(
@@ -48,11 +48,10 @@ def turn_ends(
     ends = []
     if first := escaper.any_control.match(capabilities.ending.lstrip()):
         ends.append(first[0])
-    if capabilities.tools:
-        ending = capabilities.tools.ending.rstrip()
-        inside = "".join(capabilities.tools.format.markers)
-        # A template may add the tokenizer's end token after the one that the model writes.
-        ends += [text for text in escaper.any_control.findall(ending) if text not in inside][:1]
+    ending = capabilities.tools.ending.rstrip()
+    inside = "".join(capabilities.tools.format.markers)
+    # A template may add the tokenizer's end token after the one that the model writes.
+    ends += [text for text in escaper.any_control.findall(ending) if text not in inside][:1]
 
     # The token nearest before a message's text opens that message.
     chat = template.probe([probes.user(), probes.assistant(), probes.user(probes.FOLLOW_UP)])

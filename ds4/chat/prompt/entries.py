@@ -9,8 +9,8 @@ from typing import Any
 from pydantic_core import from_json
 
 from ds4.chat.conversation import Message, Tool
+from ds4.chat.discovery.capabilities import TemplateCapabilities
 from ds4.chat.discovery.tools import ToolCapabilities
-from ds4.chat.prompt.capabilities import TemplateCapabilities
 from ds4.chat.prompt.escaping import Escaper
 from ds4.chat.prompt.replay import CallMemory, Replay, placeholder
 from ds4.chat.prompt.template import Entry

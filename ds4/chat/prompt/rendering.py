@@ -7,8 +7,8 @@ from datetime import datetime
 from itertools import takewhile
 
 from ds4.chat.conversation import Chat, Message, Tool
+from ds4.chat.discovery.capabilities import TemplateCapabilities
 from ds4.chat.output.thinking import Thinker
-from ds4.chat.prompt.capabilities import TemplateCapabilities
 from ds4.chat.prompt.entries import Entries, insert_texts, tool_entry
 from ds4.chat.prompt.escaping import Escaper
 from ds4.chat.prompt.plan import Start

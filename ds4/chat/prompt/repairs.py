@@ -15,8 +15,8 @@ from typing import Any
 from cachetools import LRUCache
 
 from ds4.chat.conversation import Message, Tool
-from ds4.chat.prompt import probes
-from ds4.chat.prompt.capabilities import TemplateCapabilities
+from ds4.chat.discovery import probes
+from ds4.chat.discovery.capabilities import TemplateCapabilities
 from ds4.chat.prompt.entries import tool_entry
 from ds4.chat.prompt.roles import arrange
 from ds4.chat.prompt.template import Template

@@ -5,11 +5,15 @@ from dataclasses import replace
 from itertools import takewhile
 
 from ds4.chat.conversation import Message
+from ds4.chat.discovery.capabilities import TemplateCapabilities
 from ds4.chat.output.thinking import THINK_TAGS, Style
-from ds4.chat.prompt.capabilities import TemplateCapabilities
 
 
 def arrange(messages: Sequence[Message], capabilities: TemplateCapabilities) -> list[Message]:
+    """The same conversation in roles that the template has, and in an order that it takes.
+
+    The result has at most one leading system message. `messages` is left unchanged.
+    """
     leading = list(takewhile(lambda message: message.role == "system", messages))
     rest = list(messages[len(leading) :])
     if not capabilities.late_system:
@@ -31,7 +35,7 @@ def arrange(messages: Sequence[Message], capabilities: TemplateCapabilities) -> 
 
 
 def split_inline_reasoning(message: Message, style: Style) -> Message:
-    """Moves reasoning that a client sent back in tags, at the start of the content."""
+    """A copy in which a thought in tags at the start of the content has become the reasoning."""
     if message.role == "assistant":
         content = message.content.lstrip()
         for tags in (style, THINK_TAGS):
@@ -43,6 +47,7 @@ def split_inline_reasoning(message: Message, style: Style) -> Message:
 
 
 def _one_call_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
+    """Splits a turn with several calls into one turn for each, followed by its result."""
     index = 0
     while index < len(messages):
         message = messages[index]
@@ -63,6 +68,7 @@ def _one_call_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def _alternating(messages: Sequence[Message], has_tool_role: bool) -> list[Message]:
+    """Joins neighbours of one side, drops empty answers, and makes the user speak first."""
     runs: list[list[Message]] = []
     for message in messages:
         last = runs[-1][-1] if runs else None

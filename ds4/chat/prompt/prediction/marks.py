@@ -17,8 +17,8 @@ from typing import Any, Literal
 from cachetools import LRUCache
 
 from ds4.chat.conversation import Chat, Message, Role, Thinking, Tool, ToolCall, ToolChoice
+from ds4.chat.discovery import probes
 from ds4.chat.encoding.encoder import Encoder, Encoding
-from ds4.chat.prompt import probes
 from ds4.chat.prompt.prediction.landmarks import Landmark, learn_landmark
 from ds4.chat.prompt.rendering import Renderer, Rendering
 from ds4.errors import RequestError

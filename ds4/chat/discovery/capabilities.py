@@ -3,21 +3,25 @@
 import re
 from dataclasses import dataclass
 
+from ds4.chat.discovery import probes
 from ds4.chat.discovery.tools import ToolCapabilities, learn_tools
 from ds4.chat.output.thinking import Thinker
-from ds4.chat.prompt import probes
 from ds4.chat.prompt.template import Template
 from ds4.chat.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
 class TemplateCapabilities:
+    """What a template accepts and writes. `prompt/roles.py` fits each conversation to it."""
+
     system: bool
+    """A leading system message is rendered."""
     late_system: bool
     """A system message after a user's is rendered in its place."""
     alternates: bool
     """User and assistant must take turns."""
     reasoning_in_parts: bool
+    """Reasoning is taken as a part of the content, and not as a field of the message."""
     tools: ToolCapabilities
     answer_lead: str
     """A word between the template's prompt and each answer, such as Functionary's "all"."""
