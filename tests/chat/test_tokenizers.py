@@ -7,7 +7,7 @@ import pytest
 import sentencepiece
 from mlx_lm.utils import load_tokenizer as load_with_mlx_lm
 
-from ds4.chat.conversation import Chat, Message, ToolChoice
+from ds4.chat.conversation import Chat, Infill, Message, ToolChoice
 from ds4.chat.prompt.entries import tool_entry
 from ds4.errors import ModelError, RequestError
 from ds4.model.source.source import ModelSource
@@ -163,3 +163,13 @@ def test_a_damaged_tokenizer_is_one_line_that_names_the_folder(damage):
     with pytest.raises(ModelError, match=folder.name) as raised:
         load_tokenizer(ModelSource.read(folder))
     assert "\n" not in str(raised.value)
+
+
+def test_codellama_gets_a_space_before_the_prefix_only(sentencepiece_only, tmp_path):
+    shutil.copytree(sentencepiece_only.folder, tmp_path, dirs_exist_ok=True)
+    file = tmp_path / "tokenizer_config.json"
+    markers = {"additional_special_tokens": ["▁<PRE>", "▁<SUF>", "▁<MID>"]}
+    file.write_text(json.dumps(json.loads(file.read_text()) | markers))
+    format = Model(tmp_path).format
+    tokens = format.infill_prompt(Infill("Hello", "there")).tokens
+    assert format.decode(tokens).removeprefix("<s>") == "▁<PRE> Hello▁<SUF>there▁<MID>"
