@@ -11,11 +11,12 @@ from pathlib import Path
 from statistics import median_low
 from typing import Any
 
+from ds4.cli.values import whole_number
 from scripts.step_costs import models
-from scripts.step_costs.engines import Load, MlxLm, MlxLmAlone, Readings, start_ds4
+from scripts.step_costs.engines import Load, MlxLm, Readings, start_ds4
 from scripts.step_costs.meter import Meter, Mode
 
-ENGINES = ("mlx-lm", "mlx-lm-alone", "stock", "kernels", "stock-draft", "kernels-draft")
+ENGINES = ("mlx-lm", "mlx-lm-best", "stock", "kernels", "stock-draft", "kernels-draft")
 COLUMNS = {
     "model": "Model",
     "context_tokens": "Context",
@@ -40,8 +41,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m scripts.step_costs", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=models.MODELS, default=list(models.MODELS))
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
-    parser.add_argument("--streams", nargs="+", type=int, default=[1, 4, 16])
-    parser.add_argument("--contexts", nargs="+", type=int, default=[20, 2100], metavar="TOKENS")
+    parser.add_argument("--streams", nargs="+", type=whole_number(1, 16), default=[1, 4, 16])
+    parser.add_argument("--contexts", nargs="+", type=whole_number(2), default=[20, 2100])
     parser.add_argument("--presence-penalty", type=float, default=0.0)
     parser.add_argument("--no-time", action="store_true", help="leave out Python's time")
     parser.add_argument("--ops", action="store_true", help="list each row's launches by op")
@@ -66,10 +67,10 @@ def _measure(name: str, folder: Path, meter: Meter, options: argparse.Namespace)
         loads = [
             Load(streams, context, options.presence_penalty)
             for context, streams in product(options.contexts, options.streams)
-            if streams == 1 or not (drafts or label == "mlx-lm-alone")
+            if streams == 1 or not drafts
         ]
         if label.startswith("mlx-lm"):
-            starting = nullcontext((MlxLm if label == "mlx-lm" else MlxLmAlone)(folder, meter))
+            starting = nullcontext(MlxLm(folder, meter, as_server=label == "mlx-lm"))
         else:
             kernels = "off" if label.startswith("stock") else "auto"
             starting = start_ds4(folder, meter, kernels, drafts)

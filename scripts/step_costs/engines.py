@@ -11,7 +11,7 @@ import mlx.core as mx
 import pytest
 from mlx_lm.generate import BatchGenerator, generate_step
 from mlx_lm.models.cache import make_prompt_cache
-from mlx_lm.sample_utils import make_logits_processors, make_sampler
+from mlx_lm.sample_utils import Sampler, make_logits_processors, make_sampler
 from mlx_lm.utils import load_model
 
 from scripts.step_costs.meter import Meter, Mode
@@ -20,7 +20,8 @@ from tests.support.driving import Driver, Reply, text
 
 TOP_K, TOP_P = 20, 0.95
 DRAFT_TOKENS = 8
-"""In a verified draft. The first three are accepted."""
+_ROUND_TOKENS = 4
+"""What verifying a draft gives: three of its tokens, and the model's own next one."""
 
 _SETTLING_TOKENS = 4
 _STEPS = {Mode.COUNT: 3, Mode.TIME: 12}
@@ -40,9 +41,14 @@ class Load:
 
 
 class MlxLm:
-    """BatchGenerator with a sampler for each request, which is how mlx_lm.server runs it."""
+    """mlx-lm's own generators.
 
-    def __init__(self, folder: Path, meter: Meter) -> None:
+    `as_server` gives BatchGenerator a sampler for each request, as mlx_lm.server does. Otherwise
+    it takes mlx-lm's cheapest way: generate_step for one stream, and one sampler for a batch.
+    """
+
+    def __init__(self, folder: Path, meter: Meter, as_server: bool) -> None:
+        self._as_server = as_server
         self._model, _ = load_model(folder)
         self._meter = meter
         self._caches: dict[int, list] = {}
@@ -59,31 +65,31 @@ class MlxLm:
         return readings[_SETTLING_TOKENS:]
 
     def _steps(self, load: Load) -> Iterator[object]:
+        cache, shared = self._caches[load.context_tokens], _sampler()
+        processors = make_logits_processors(presence_penalty=load.presence_penalty)
+        if load.streams == 1 and not self._as_server:
+            yield from generate_step(
+                mx.array(load.prompts()[0][-1:]),
+                self._model,
+                sampler=shared,
+                logits_processors=processors,
+                prompt_cache=copy.deepcopy(cache),
+            )
+            return
         with closing(BatchGenerator(self._model, prefill_batch_size=load.streams)) as generator:
             for prompt in load.prompts():
                 generator.insert(
                     [prompt[-1:]],
-                    caches=[copy.deepcopy(self._caches[load.context_tokens])],
-                    samplers=[make_sampler(1.0, top_p=TOP_P, top_k=TOP_K)],
-                    logits_processors=[
-                        make_logits_processors(presence_penalty=load.presence_penalty)
-                    ],
+                    caches=[copy.deepcopy(cache)],
+                    samplers=[_sampler() if self._as_server else shared],
+                    logits_processors=[processors],
                 )
             while True:
                 yield generator.next_generated()
 
 
-class MlxLmAlone(MlxLm):
-    """generate_step, which serves one stream."""
-
-    def _steps(self, load: Load) -> Iterator[object]:
-        return generate_step(
-            mx.array(load.prompts()[0][-1:]),
-            self._model,
-            sampler=make_sampler(1.0, top_p=TOP_P, top_k=TOP_K),
-            logits_processors=make_logits_processors(presence_penalty=load.presence_penalty),
-            prompt_cache=copy.deepcopy(self._caches[load.context_tokens]),
-        )
+def _sampler() -> Sampler:
+    return make_sampler(1.0, top_p=TOP_P, top_k=TOP_K)
 
 
 class Ds4:
@@ -106,7 +112,8 @@ class Ds4:
         def on_token(reply: Reply) -> bool:
             settled = all(len(each.tokens) >= _SETTLING_TOKENS for each in replies)
             # A verified draft gives several tokens, of which only one can end a step.
-            ends_step = self._oracle is None or (len(reply.tokens) + len(reply.prompt)) % 4 == 1
+            length = len(reply.prompt) + len(reply.tokens)
+            ends_step = self._oracle is None or length % _ROUND_TOKENS == 1
             if reply is replies[0] and settled and ends_step and len(readings) <= _STEPS[mode]:
                 readings.append(self._meter.reading())
             return len(readings) > _STEPS[mode]
@@ -140,7 +147,7 @@ def start_ds4(folder: Path, meter: Meter, kernels: str, drafts: bool) -> Iterato
         patch.setenv("DS4_MAC_SETTINGS", "metal")
         oracle = None
         if drafts:
-            oracle = Oracle([], period=4).install(patch)
+            oracle = Oracle([], period=_ROUND_TOKENS).install(patch)
             oracle.depth = DRAFT_TOKENS
             open_gate(patch)
         with closing(Driver(folder, kernels=kernels, memory_mb=4096)) as driver:

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from ds4.model import device
 from tests.support.driving import WIDE, text
 
 
@@ -47,7 +48,7 @@ def test_a_short_prompt_overtakes_a_long_one(drive):
         seen = []
         short = driver.submit(text(8, 1), 1, on_token=lambda _: seen.append(long.progressed[-1]))
     driver.wait(long, short)
-    assert seen[0] <= 16
+    assert seen[0] <= min(device.matmul_tile(), 32)
 
 
 def test_requests_past_the_batch_size_wait_their_turn(drive, steps):

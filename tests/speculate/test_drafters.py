@@ -29,7 +29,7 @@ LOOKUPS = {
     "auto": Speculation(),
     "ngram-simple": Speculation(types=("ngram-simple",), ngram_simple=SMALL),
     "ngram-map-k": Speculation(types=("ngram-map-k",), ngram_map_k=SMALL),
-    "ngram-map-k4v": Speculation(types=("ngram-map-k4v",), ngram_map_k4v=Ngram(1, 2)),
+    "ngram-map-k4v": Speculation(types=("ngram-map-k4v",), ngram_map_k4v=Ngram(1, 3)),
     "ngram-mod": Speculation(types=("ngram-mod",), ngram_mod=NgramMod(2, 1, 6)),
 }
 REQUESTS = [
