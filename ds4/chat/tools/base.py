@@ -8,7 +8,7 @@ from functools import cached_property
 
 from ds4.chat.grammar.lark import Grammar, Schema, quote
 from ds4.chat.output.scanner import Reading, Sink
-from ds4.chat.tools.reading.markup import accept_similar_spaced, is_tag, pieces
+from ds4.chat.tools.reading.markup import is_tag, pieces
 from ds4.chat.tools.reading.notation import Notation
 from ds4.chat.tools.reading.site import CallSite
 
@@ -91,7 +91,7 @@ class CallFormat(ABC):
         Any piece of the markup around a call may be missing, doubled or misspelt.
         """
         scanner = site.scanner
-        while (yield from accept_similar_spaced(scanner, self.opening)):
+        while (yield from site.accept_markup(self.opening)):
             pass
         end, more, before = scanner.offset, True, site.builder.call_count
         while more and (yield from self.read_call(site)):
@@ -132,7 +132,7 @@ class CallFormat(ABC):
             # Past the last closing piece, a bracket or a fence is the answer's own.
             closing = filter(is_tag, self.closing) if closed else (*self.closing, *strays)
             opening = (*self.opening, *(() if closed else separators))
-            piece = yield from accept_similar_spaced(scanner, (*closing, *opening))
+            piece = yield from site.accept_markup((*closing, *opening))
             if piece is None:
                 site.offered_only |= not opened
                 return end, opened or not closed

@@ -36,7 +36,7 @@ class HeadedCalls(CallFormat):
         scanner, before = site.scanner, pieces(self.before_name)
         yield from scanner.spaces()
         # Without a tag in it, the text before the name is a namespace, and is read with the name.
-        while any(map(is_tag, before)) and (yield from self._accept_before(site, before)):
+        while any(map(is_tag, before)) and (yield from site.accept_markup(before)):
             pass
         name, id_suffix = yield from self._read_head(site)
         ended = not self.head_end.strip()
@@ -47,12 +47,6 @@ class HeadedCalls(CallFormat):
         if name is None or not (ended or (opens and name in site.builder.tools)):
             return False
         return (yield from site.read_arguments(name, self.notation, id_suffix=id_suffix))
-
-    @staticmethod
-    def _accept_before(site: CallSite, before: Sequence[str]) -> Reading[bool]:
-        if (yield from site.scanner.look(site.word())) in site.builder.tools.keys() - {*before}:
-            return False
-        return (yield from accept_similar_spaced(site.scanner, before)) is not None
 
     def _write_head(self, name: str, id: str) -> str:
         return self.before_name + name
@@ -137,10 +131,10 @@ class IdFirstCalls(HeadedCalls):
         return f"/[a-zA-Z0-9_-]{{1,64}}/ {quote(self.id_end + name)}"
 
     def _read_head(self, site: CallSite) -> Reading[tuple[str | None, str]]:
-        word = yield from site.word()
-        while (yield from accept_similar_spaced(site.scanner, [self.id_end])):
-            word = yield from site.word()
-        return site.tool_name(word), ""
+        word, after_id = (yield from site.word()), False
+        while (yield from site.accept_markup([self.id_end])):
+            word, after_id = (yield from site.word()), True
+        return site.tool_name(word) if after_id or word in site.builder.tools else None, ""
 
 
 @dataclass(frozen=True, kw_only=True)

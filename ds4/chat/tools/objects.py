@@ -89,7 +89,7 @@ class ObjectCalls(CallFormat):
         if not (yield from site.read_arguments(name, self.notation)):
             return False
         members, end = ValueReader(scanner, self.notation), scanner.offset
-        while (yield from scanner.accept_spaced(",")):
+        while (yield from scanner.accept_spaced(",")) or (yield from members.keys.peek())[1]:
             yield from scanner.spaces()
             if (yield from members.keys.read()) is None or not (
                 yield from _skip_scalar(site, members)

@@ -11,8 +11,11 @@ from ds4.chat.tools.gemma import GemmaCalls
 from ds4.chat.tools.known import LFM2
 from ds4.chat.tools.library import LibraryCalls
 from ds4.chat.tools.objects import ObjectCalls
+from scripts.template_sweep.vocabulary import model_for
 from tests.chat.replies import ask, call, feed, without_ids, written
+from tests.chat.test_discovery import INVENTED, invented
 from tests.chat.vendors import CALLERS, vendor
+from tests.support.templates import vendor_template
 
 RUN = Tool(
     "run",
@@ -73,6 +76,20 @@ _WITHOUT_TEMPLATE = {
 _ALIKE = ("qwen3-coder", "smollm3", "v3.2", "ministral")
 """These have the format of another model, or nearly."""
 FORMATS = [name for name in (*CALLERS, *_WITHOUT_TEMPLATE) if name not in _ALIKE]
+_VENDORS_OWN = [
+    "Apertus-8B-Instruct",
+    "Apriel-1.6-15b-Thinker-fixed",
+    "Cohere2MoE",
+    "GigaChat3.1-10B-A1.8B",
+    "LFM2.5-Instruct",
+    "fireworks-ai-llama-3-firefunction-v2",
+    "meetkai-functionary-medium-v3.1",
+    "mistralai-Mistral-Nemo-Instruct-2407",
+]
+LEARNED = {name: invented(*parts) for name, parts in INVENTED.items()} | {
+    name: template for name in _VENDORS_OWN if (template := vendor_template(name))
+}
+"""Templates whose format ds4 has to learn."""
 STREAMING = [name for name in FORMATS if not name.startswith("mlx-lm")]
 
 
@@ -101,10 +118,15 @@ class Reader:
 
 
 @cache
+def _model(name):
+    return model_for(LEARNED[name]) if name in LEARNED else vendor(name)
+
+
+@cache
 def reader(name, start="fresh"):
     """Reads the replies of a model whose thought is over, or with "thinking" is open."""
     if name not in _WITHOUT_TEMPLATE:
-        return Reader(vendor(name), start=start)
+        return Reader(_model(name), start=start)
     format = _WITHOUT_TEMPLATE[name][0]
     if isinstance(format, str):
         module = importlib.import_module(f"mlx_lm.tool_parsers.{format}")
@@ -121,7 +143,7 @@ def calls_text(name, *arguments):
             format.open + write(each) + format.close for each in arguments
         )
         return format.section_open + calls + format.section_close
-    model = vendor(name)
+    model = _model(name)
     calls = tuple(call("run", f"call_abcdefgh{n}", **each) for n, each in enumerate(arguments))
     text = written(model, CHAT, Message("assistant", "", "Hm", calls))
     style = model.format.thinker.style

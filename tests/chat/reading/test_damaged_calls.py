@@ -1,10 +1,13 @@
 """A call that the model meant arrives with the values that it meant, or visibly as text."""
 
+import json
+import os
+import random
 import re
 
 import pytest
 
-from tests.chat.reading.support import FORMATS, STREAMING, calls_text, outcome, reader
+from tests.chat.reading.support import FORMATS, LEARNED, STREAMING, calls_text, outcome, reader
 
 FIRST = {
     "cmd": "echo one, two",
@@ -13,6 +16,7 @@ FIRST = {
     "env": {"home": "here"},
     "stdin": "yes",
 }
+SCALE = int(os.environ.get("DS4_FUZZ", "1"))
 SECOND = {"cmd": "pwd"}
 CONTENT = re.compile(
     r"(echo one, two|37|alpha|beta|yes|pwd|\b(?:run|n|home|here)\b|cmd|paths|env|stdin)"
@@ -49,14 +53,16 @@ def well_formed_variants(name, meant):
                 yield calls_text(name, *changed)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [*FORMATS, *LEARNED])
 def test_every_single_slip_keeps_the_values_or_shows_the_call(name):
     read = reader(name)
     meant = [FIRST] if read.plan.single_call else [FIRST, SECOND]
     text, exempt = calls_text(name, *meant), set(well_formed_variants(name, meant))
     assert outcome(read(text)) == ("", meant)
     faults, mended, count = [], 0, 0
-    for change, damaged in slips(text):
+    # A learned format shares its reader with a known one, so a sample is enough by default.
+    stride = 5 if name in LEARNED and SCALE == 1 else 1
+    for change, damaged in list(slips(text))[::stride]:
         content, arrived = outcome(read(damaged) if count % 8 == 0 else read.read([damaged]))
         intact = arrived == [each for each in meant if each in arrived]
         shown = all(each in arrived or each["cmd"] in content for each in meant)
@@ -72,6 +78,25 @@ def test_no_slip_makes_a_quoted_call_real(name):
     for change, damaged in slips(calls_text(name, SECOND)):
         message = reader(name).read([f"Do not send:\n````\n{damaged}\n````\nIt is unsafe."])
         assert not message.tool_calls, change
+
+
+@pytest.mark.parametrize("name", [*FORMATS, *LEARNED])
+def test_many_slips_at_once_leave_valid_json_however_the_reply_is_split(name):
+    dice, original = random.Random(name), PIECE.findall(calls_text(name, FIRST))
+    extra = ["`", "```", "\n", "\\", "'", '"', "</think>", "<think>", "<|im_start|>", "(", "1e999"]
+    for _ in range(8 * SCALE):
+        pieces = list(original)
+        for _ in range(dice.randint(1, 5)):
+            at = dice.randrange(len(pieces) + 1)
+            pieces[at : at + dice.randint(0, 3)] = dice.choices(
+                original + extra, k=dice.randint(0, 3)
+            )
+        text, ended = "".join(pieces), dice.random() < 0.7
+        text = text[: dice.randrange(len(text) + 1)] if dice.random() < 0.3 else text
+        thinks = reader(name).plan.style and dice.random() < 0.2
+        message = reader(name, "thinking" if thinks else "fresh")(text, ended=ended)
+        for each in message.tool_calls if ended else message.tool_calls[:-1]:
+            assert isinstance(json.loads(each.arguments), dict), text
 
 
 QWEN = "<tool_call>\n<function=run>\n{}\n</tool_call>"

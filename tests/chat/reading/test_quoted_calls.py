@@ -5,7 +5,16 @@ from dataclasses import replace
 import pytest
 
 from ds4.chat.conversation import Message
-from tests.chat.reading.support import CHAT, FORMATS, RUN, Reader, calls_text, outcome, reader
+from tests.chat.reading.support import (
+    CHAT,
+    FORMATS,
+    LEARNED,
+    RUN,
+    Reader,
+    calls_text,
+    outcome,
+    reader,
+)
 from tests.chat.replies import ask, extend
 from tests.chat.vendors import vendor
 
@@ -14,7 +23,7 @@ INLINE = [name for name in FORMATS if name not in ("llama", "gpt-oss")]
 THINKING = [name for name in INLINE if name not in ("mistral",)]
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [*FORMATS, *LEARNED])
 def test_a_call_in_code_amid_prose_is_text(name):
     quoted = calls_text(name, DANGER).removeprefix("<|start|>assistant to=functions.run")
     quoted = quoted.replace("commentary", "commentary to=functions.run")

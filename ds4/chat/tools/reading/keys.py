@@ -26,6 +26,12 @@ class Keys:
         schema = properties(self.parameters).get(self.used[-1]) if self.used else None
         return schema if isinstance(schema, Mapping) else {}
 
+    def is_call_id(self, key: str | None) -> bool:
+        """Whether a key may be the id that lists of JSON calls write after the arguments."""
+        listed = properties(self.parameters)
+        in_list = self._notation.outer_keys and self._notation.outer_brackets > 1
+        return key == "id" and bool(in_list and listed) and key not in listed
+
     def is_required(self, key: str) -> bool:
         required = self.parameters.get("required")
         return isinstance(required, list) and key in required

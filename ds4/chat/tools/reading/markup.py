@@ -21,7 +21,8 @@ def is_tag(piece: str) -> bool:
 def accept_similar(scanner: Scanner, markers: Sequence[str]) -> Reading[str | None]:
     """Reads a marker, or a misspelling of one that is a tag, and returns the right spelling.
 
-    The nearest by edit distance wins. A misspelling keeps the tag's first or last character.
+    The nearest by edit distance wins, and then the first listed. A misspelling keeps
+    the tag's first or last character.
     """
     if exact := (yield from scanner.accept(*sorted(markers, key=len, reverse=True))):
         return exact
@@ -38,15 +39,15 @@ def accept_similar(scanner: Scanner, markers: Sequence[str]) -> Reading[str | No
                 row.append(min(diagonal + (wanted != char), up + 1, row[-1] + 1))
             most = int(len(marker) * _TYPOS_PER_CHARACTER)
             if row[-1] <= most and (first == marker[0] or char == marker[-1]):
-                found.append((row[-1], char != marker[-1], scanner.offset, marker))
+                found.append((row[-1], char != marker[-1], scanner.offset, markers.index(marker)))
             if min(row) > most:
                 del rows[marker]
     if not found or (not char and scanner.cut):
         scanner.seek(start)
         return None
-    *_, end, marker = min(found)
+    *_, end, index = min(found)
     scanner.seek(end)
-    return marker
+    return markers[index]
 
 
 def accept_similar_spaced(scanner: Scanner, markers: Sequence[str]) -> Reading[str | None]:

@@ -64,16 +64,16 @@ class Nesting:
         marker = yield from self.markup()
         if marker and not scanner.ran_out and (is_tag(marker) or closers):
             return depth + self._notation.outer_brackets
-        if "," not in punctuation:
-            return None
         envelope = bool(self._notation.outer_keys)
         all_closed = closers >= depth + envelope
         if all_closed and (yield from scanner.look(scanner.accept(*self._next_calls))):
             return depth + envelope
+        if "," not in punctuation:
+            return None
         key, _ = yield from self._keys.peek()
         next_item = not quotes or (yield from scanner.look(scanner.accept(*quotes)))
         if key and (next_item or (key in self._keys.unused and not self._notation.is_json)):
-            return depth - 1
+            return depth - 1 + self._keys.is_call_id(key)
         return depth - 1 if next_item and not self.open[-1].is_object else None
 
     def _read_markup(self) -> Reading[str | None]:

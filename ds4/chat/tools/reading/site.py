@@ -46,6 +46,13 @@ class CallSite:
         found = yield from self.scanner.match(_NAME)
         return found[0] if found else ""
 
+    def accept_markup(self, pieces: Sequence[str]) -> Reading[str | None]:
+        """Reads one of the pieces, even misspelt, unless an offered tool's name comes next."""
+        word = yield from self.scanner.look(self.word())
+        if word in self.builder.tools and word not in pieces:
+            return None
+        return (yield from accept_similar_spaced(self.scanner, pieces))
+
     def parameters(self, name: str) -> Schema:
         return self.builder.tools[name].parameters if name in self.builder.tools else {}
 
@@ -57,6 +64,9 @@ class CallSite:
         `opened` is their opening bracket, if that has been read.
         """
         started = False
+        written = opened or (yield from self.scanner.look(self.scanner.accept_spaced("{", '"')))
+        if self.offered_only and not written:
+            return False
 
         def write(text: str) -> None:
             nonlocal started
@@ -65,7 +75,7 @@ class CallSite:
             started = True
             self.builder.add_arguments(text)
 
-        next_calls = ['{"', *(f"{tool}(" for tool in self.builder.tools)]
+        next_calls = ['{"', *(f"{tool}(" for tool in self.builder.tools if notation.python)]
         reader = ValueReader(self.scanner, notation, write, self.parameters(name), next_calls)
         if opened:
             whole = yield from reader.read(opened, is_object=True)

@@ -42,7 +42,7 @@ class Tags:
     def all(self) -> tuple[str, ...]:
         inner = filter(is_tag, (self.key_close, self.value_open))
         outer = filter(is_tag, (*self.closing, *self.opening))
-        return (self.key_open, self.value_close, *inner, *outer)
+        return (self.value_close, self.key_open, *inner, *outer)
 
     @cached_property
     def signs(self) -> Markers:
@@ -190,6 +190,7 @@ class TagReader:
             return key[0].strip(), "true" in end
         listed = max(filter(key[0].startswith, self._keys), key=len, default="")
         scanner.seek(start + len(listed))
+        yield from scanner.accept(self._tags.key_close[:-1])
         return (listed, False) if listed else None
 
     @property

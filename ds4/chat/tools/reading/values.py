@@ -139,7 +139,7 @@ class ValueReader:
             key = yield from self._implied_key()
         if key is None:
             return False
-        if len(self._open) == 2 and (yield from self._belongs_outside(key, start)):
+        if len(self._open) <= 2 and (yield from self._belongs_outside(key, start)):
             scanner.seek(start)
             self._pop("")
             return True
@@ -171,8 +171,16 @@ class ValueReader:
         return fitting[0] if keys.used and len(fitting) == 1 and not first.isalpha() else None
 
     def _belongs_outside(self, key: str, start: int) -> Reading[bool]:
-        """Whether a key in a nested object is a parameter, after a missing closing brace."""
+        """Whether a key belongs to the object around this one, whose closing brace is missing."""
         scanner, keys, end = self._scanner, self.keys, self._scanner.offset
+        if len(self._open) == 1:
+            if not keys.is_call_id(key) or not scanner.may_reread:
+                return False
+            scanner.seek(start)
+            yield from self._skim("{")
+            follows = yield from scanner.accept_spaced("}", ', "id"')
+            scanner.seek(end)
+            return not follows and not scanner.ran_out
         if key not in keys.unused:
             return False
         if self._open[0].has_keywords:
@@ -185,10 +193,15 @@ class ValueReader:
         yield from self._skim("{")
         while (mark := (yield from scanner.accept_spaced("}", "]", ","))) not in (None, ","):
             closers += 1
-        goes_on = (mark == "," and not closers) or scanner.ran_out
+        yield from scanner.spaces()
+        next_key, _ = yield from keys.peek()
+        goes_on = mark == "," and not closers and not keys.is_call_id(next_key)
         scanner.seek(end)
         # A comma after the brackets means that a list of calls is still open.
-        return not goes_on and closers + (mark == ",") <= self._notation.outer_brackets
+        return (
+            not (goes_on or scanner.ran_out)
+            and closers + (mark == ",") <= self._notation.outer_brackets
+        )
 
     def _value(self, lead: str, types: Set[str]) -> Reading[bool]:
         """Writes `lead`, and a value or its opening bracket. False if there is no value."""
