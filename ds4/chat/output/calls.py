@@ -78,10 +78,13 @@ class CallReader:
         if calls:
             yield from scanner.spaces()
             yield from scanner.match(_CLOSING_WRAPPER)
-            ended = (yield from scanner.look(scanner.accept_spaced(*self._turn_ends))) or (
+            # Inside a fence that is still open, a marker that ends the turn is only quoted.
+            text = scanner.text(start).strip()
+            turn_ends = () if text[0] in "`~" and text[-1] != text[0] else self._turn_ends
+            ended = (yield from scanner.look(scanner.accept_spaced(*turn_ends))) or (
                 (yield from scanner.accept_end()) and not scanner.cut
             )
-            if ended and self._commit(calls, scanner.text(start)):
+            if ended and self._commit(calls, text):
                 return True
         scanner.seek(start)
         return False

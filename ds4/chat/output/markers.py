@@ -27,7 +27,11 @@ def control_spellings(
     style: Style | None,
     capabilities: TemplateCapabilities,
 ) -> set[str]:
-    """Vendors leave many control tokens unflagged, and add plain words such as HTML tags too."""
+    """The spellings of the model's control tokens.
+
+    The tokenizer's own flag is not enough. Vendors leave many control tokens unflagged, and also
+    add tokens for plain text such as HTML tags.
+    """
     used = "".join([template.source, capabilities.sample, *reply_markers(style, capabilities)])
     spellings = {
         text

@@ -21,7 +21,10 @@ from ds4.chat.tokenizer import Tokenizer
 
 
 class ReplyParser:
-    """Without `controls`, as for `ignore_eos`, no invented turn or loop is cut short."""
+    """Takes a reply's tokens with `push`, and returns its reasoning, text and calls as deltas.
+
+    Without `controls`, as for `ignore_eos`, no invented turn or loop is cut short.
+    """
 
     def __init__(
         self,
@@ -57,6 +60,7 @@ class ReplyParser:
 
     @property
     def done(self) -> bool:
+        """The reply is over, though the model has not written a stop token."""
         return self._builder.over or self._reader.new_turn or self._constraint.satisfied
 
     @property
@@ -97,12 +101,14 @@ class ReplyParser:
         return closing
 
     def allowed(self) -> NDArray[np.int32] | None:
+        """A bit mask of the tokens that may come next. None if all may."""
         return self._constraint.allowed()
 
     def finish(self, ended: bool) -> list[Delta]:
-        """`ended` is false if a limit cut the reply."""
+        """Returns the deltas that were held back. `ended` is false if a limit cut the reply."""
         reader, builder = self._reader, self._builder
-        if ended:  # A limit inside a character leaves no stray byte: the character is dropped.
+        # A character that a limit split is dropped, and not shown as a replacement character.
+        if ended:
             self._scanner.feed(self._decoder.decode(b"", final=True))
         self._scanner.close(cut=not ended)
         next(self._reading, None)
@@ -118,6 +124,7 @@ class ReplyParser:
         return self._builder.message()
 
     def _count_reasoning(self, token: int) -> None:
+        """Tokens after a closing marker count only once that marker turns out to be quoted."""
         self._undecided_tokens += 1
         if not self._reader.undecided:
             self.reasoning_tokens += self._undecided_tokens
@@ -128,6 +135,7 @@ class ReplyParser:
                 self._budget, self._loops = self.reasoning_tokens, None
 
     def _remember_calls(self) -> None:
+        """Keeps the sampled tokens for replay, if they end with the calls that the client got."""
         reader, builder, plan = self._reader, self._builder, self._plan
         stopped_early = builder.over or reader.new_turn
         whole = builder.calls_last and not stopped_early and not self._constraint.dropped_text

@@ -93,8 +93,11 @@ class Reader:
         def pass_on(text: str) -> None:
             nonlocal called
             thought.feed(text)
+            if calls is None:
+                self._builder.add_reasoning(text)
+                return
             try:
-                next(calls) if calls else self._builder.add_reasoning(text)
+                next(calls)
             except StopIteration as stop:
                 called = stop.value
 
@@ -110,12 +113,10 @@ class Reader:
 
     def _reasoning(self, prose: Prose, ends: set[str], strays: set[str]) -> Reading[str | None]:
         """Reads up to the marker that ends a thought, and returns it. None if the turn ends."""
-        markers = markers_with(self._controls, frozenset(ends | strays))
+        markers, rules = markers_with(self._controls, frozenset(ends | strays)), self._plan.rules
+        # Under a grammar, the very next token depends on whether the thought has ended.
+        may_wait = rules is None or not (rules.answer or rules.calls)
         while marker := (yield from prose.next_marker(markers)):
-            # Under a grammar, the very next token depends on whether the thought has ended.
-            may_wait = self._plan.rules is None or not (
-                self._plan.rules.answer or self._plan.rules.calls
-            )
             self.undecided = True
             quoted = not self.closing_is_forced and (
                 yield from prose.quotes_thought_end(marker, may_wait=may_wait)
@@ -140,20 +141,21 @@ class Reader:
 
     def _answer(self) -> Reading[None]:
         plan, scanner = self._plan, self._scanner
-        if not plan.continues:
+        if not (plan.continues and plan.start == "answering"):
             yield from self._answer_start()
         if plan.json_answer:  # Any markup in it is part of a string.
             yield from scanner.until(Markers(), self._builder.add_text)
             return
 
         style, calls = plan.style, plan.calls
-        openers = calls.openers if calls and calls.inline else ()
+        openers = [each for each in calls.openers if calls.inline or is_tag(each)] if calls else []
         closers = set(filter(is_tag, calls.closing)) if calls and calls.inline else set()
         markers = markers_with(
             self._controls, frozenset((*openers, *closers, *_style_markers(style)))
         )
         before = plan.written if plan.start == "answering" else ""
         prose, shown = Prose(scanner, self._add_text, before), set[str]()
+        # `shown` holds the closing markers whose opener was shown as text, so that they are too.
         while not self.thinking and (marker := (yield from prose.next_marker(markers))):
             if (yield from prose.quotes(marker)):
                 prose.write(marker)
@@ -177,7 +179,7 @@ class Reader:
     def _answer_start(self) -> Reading[None]:
         """Reads the markers before an answer, and calls that can only stand there."""
         plan, scanner = self._plan, self._scanner
-        strays = [marker for marker in _style_markers(plan.style) if marker != _open(plan.style)]
+        strays = _style_markers(plan.style)[1:]
         while (yield from scanner.accept_spaced(*strays)):
             yield from scanner.spaces()
         if plan.json_answer:
@@ -247,11 +249,8 @@ def _thought_openers(style: Style) -> tuple[str, ...]:
     return (style.open, token, words[0] + "\n") if one_word else (style.open,)
 
 
-def _open(style: Style | None) -> str:
-    return style.open if style else ""
-
-
 def _style_markers(style: Style | None) -> tuple[str, ...]:
+    """The opening marker, and then those that can stand before or after an answer."""
     if style is None:
         return ()
     return (style.open, style.close, style.answer_header.strip(), style.answer_footer.strip())

@@ -91,6 +91,12 @@ def test_json_and_code_that_are_more_or_less_than_a_call_are_text(text):
     assert outcome(reader("qwen3")(text)) == (text, [])
 
 
+def test_llamas_call_can_follow_text_only_after_its_marker():
+    text = calls_text("llama", SAFE)
+    assert outcome(reader("llama")(f"I look.\n<|python_tag|>{text}")) == ("I look.", [SAFE])
+    assert outcome(reader("llama")(f"It is {text}")) == (f"It is {text}", [])
+
+
 def test_a_fenced_call_that_a_limit_ends_is_text():
     text = '```json\n{"name": "run", "arguments": {"cmd": "ls"}}\n```'
     assert outcome(reader("qwen3")(text, ended=False)) == (text, [])
