@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 
 from starlette.applications import Starlette
@@ -18,6 +19,7 @@ from ds4.server.health import health
 from ds4.server.http.access import Access
 from ds4.server.http.errors import Problem
 from ds4.server.http.guard import guard
+from ds4.server.http.intake import Endpoint, Intake
 from ds4.server.http.wire import json_response
 from ds4.server.llama import inspection
 from ds4.server.llama.infill import infill
@@ -31,7 +33,7 @@ from ds4.server.page.routes import page_file
 from ds4.server.responses import routes as responses
 from ds4.server.responses.store import ResponseStore
 
-Endpoint = Callable[[Request], Awaitable[Response]]
+Handler = Callable[[Request], Awaitable[Response]]
 
 _VERSIONED = re.compile(
     "^(/v1){0,2}(?=/(chat/completions|completions|messages|models|responses)(/|$))"
@@ -40,7 +42,7 @@ _VERSIONED = re.compile(
 
 def create_app(gateway: Gateway, access: Access) -> ASGIApp:
     store = ResponseStore()
-    gets: dict[str, Endpoint] = {
+    gets: dict[str, Handler] = {
         "/": page_file,
         "/page/{name:path}": page_file,
         "/health": partial(health, gateway, access),
@@ -65,14 +67,17 @@ def create_app(gateway: Gateway, access: Access) -> ASGIApp:
         "/detokenize": partial(inspection.detokenize, gateway),
         "/apply-template": partial(inspection.apply_template, gateway),
         "/infill": partial(infill, gateway),
-        "/api/show": partial(ollama_models.show, gateway),
         "/api/chat": partial(ollama.chat, gateway, CallIds()),
         "/api/generate": partial(ollama.generate, gateway),
     }
     app = Starlette(
         routes=[
-            *(Route(path, endpoint, methods=["GET"]) for path, endpoint in gets.items()),
-            *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()),
+            *(Route(path, handler, methods=["GET"]) for path, handler in gets.items()),
+            *(
+                Route(path, _Prepared(gateway.intake, endpoint), methods=["POST"])
+                for path, endpoint in posts.items()
+            ),
+            Route("/api/show", partial(ollama_models.show, gateway), methods=["POST"]),
             Route("/v1/responses/{id}", partial(responses.delete, store), methods=["DELETE"]),
         ],
         exception_handlers={
@@ -82,7 +87,18 @@ def create_app(gateway: Gateway, access: Access) -> ASGIApp:
             Exception: _failed,
         },
     )
-    return _with_one_version_prefix(guard(app, access))
+    return gateway.metrics.counting_errors(_with_one_version_prefix(guard(app, access)))
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    """A route whose endpoint takes a JSON body and runs on a worker thread."""
+
+    intake: Intake
+    endpoint: Endpoint
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.intake.serve(self.endpoint, scope, receive, send)
 
 
 def _with_one_version_prefix(app: ASGIApp) -> ASGIApp:
@@ -106,5 +122,5 @@ async def _no_route(request: Request, error: Exception) -> Response:
 
 
 async def _gone(request: Request, error: Exception) -> Response:
-    """The client left during its upload, so nobody reads this."""
-    return Response(status_code=400)
+    """The client left before its request was prepared. The status is nginx's, for /metrics."""
+    return Response(status_code=499)

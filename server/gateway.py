@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 
 from starlette.responses import Response
@@ -12,11 +13,12 @@ from starlette.types import Receive, Scope, Send
 from ds4.server.common.encoder import Encoder
 from ds4.server.http.delivery import Connection, Streamed, Whole
 from ds4.server.http.errors import BusyError, ShutdownError
-from ds4.server.http.event_queue import EventQueue
+from ds4.server.http.event_queue import BATCH_EVENTS, EventQueue
+from ds4.server.http.intake import Intake, RunningResponse, until_disconnect
 from ds4.server.http.limits import MAX_BACKLOG, MAX_OPEN_REPLIES, MAX_STALL_SECONDS
 from ds4.server.http.wire import Frame
 from ds4.server.metrics import Metrics
-from ds4.service.events import Failed, Finished
+from ds4.service.events import Event, Failed, Finished, PromptScored
 from ds4.service.requests import ChatRequest, CompletionRequest
 from ds4.service.service import Service
 
@@ -29,69 +31,82 @@ class Gateway:
     def __init__(self, service: Service, keep_alive: float = KEEP_ALIVE_SECONDS) -> None:
         self.service = service
         self.keep_alive = keep_alive
-        self.metrics = Metrics(service)
+        self.intake = Intake()
+        self.metrics = Metrics(service, self.intake)
+        self._lock = threading.Lock()
         self._open: dict[EventQueue, int] = {}
         """Each open response, with its number of replies."""
 
     def respond(
         self, encoder: Encoder, *requests: ChatRequest | CompletionRequest, stream: bool
     ) -> Response:
-        """Choices are numbered from 0 across all the requests, in order."""
-        return _Exchange(self, encoder, requests, stream)
+        """Submits the requests, and returns the response that relays their events.
 
-    @contextmanager
-    def place(self, events: EventQueue, replies: int) -> Iterator[None]:
-        """Counts `replies` as open while the block runs. Raises BusyError past the limit."""
-        if sum(self._open.values()) + replies > MAX_OPEN_REPLIES:
-            raise BusyError(f"the queue of {MAX_OPEN_REPLIES} replies is full; try again shortly")
-        self._open[events] = replies
-        try:
-            yield
-        finally:
-            del self._open[events]
+        It blocks while they are prepared, so it is for endpoints, which run on worker threads.
+        Choices are numbered from 0 across all the requests, in order.
+        """
+        events, replies = EventQueue(eager=stream), 0
+        with ExitStack() as cleanup:
+            self._add_open(events, sum(request.generation.n for request in requests))
+            cleanup.callback(self._remove_open, events)
+            for request in requests:
+                handle = self.service.submit(request, partial(events.put, first_choice=replies))
+                # Closing starts the turn's cache work, so it must follow the last byte.
+                cleanup.callback(handle.close)
+                replies += request.generation.n
+            return _Exchange(self, encoder, events, replies, stream, cleanup.pop_all())
 
     def interrupt(self) -> None:
-        """End every open response with an error that its client can read."""
-        for events in self._open:
-            events.put(Failed(0, ShutdownError()))
+        """Ends every open request with an error that its client can read."""
+        self.intake.stop()
+        with self._lock:
+            for events in self._open:
+                events.put(Failed(0, ShutdownError()))
+
+    def _add_open(self, events: EventQueue, replies: int) -> None:
+        with self._lock:
+            if sum(self._open.values()) + replies > MAX_OPEN_REPLIES:
+                cause = f"the queue of {MAX_OPEN_REPLIES} replies is full"
+                raise BusyError(f"{cause}; try again shortly")
+            self._open[events] = replies
+
+    def _remove_open(self, events: EventQueue) -> None:
+        with self._lock:
+            del self._open[events]
 
 
-class _Exchange(Response):
+class _Exchange(RunningResponse):
     def __init__(
         self,
         gateway: Gateway,
         encoder: Encoder,
-        requests: Sequence[ChatRequest | CompletionRequest],
+        events: EventQueue,
+        replies: int,
         stream: bool,
+        cleanup: ExitStack,
     ) -> None:
         self._gateway = gateway
         self._encoder = encoder
-        self._requests = requests
+        self._events = events
+        self._unfinished = replies
         self._delivery = Streamed if stream else Whole
-        self._events = EventQueue(eager=stream)
-        self._unfinished = 0
+        self._cleanup = cleanup
+
+    def close(self) -> None:
+        self._gateway.metrics.abandon(self._unfinished)
+        self._cleanup.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        gateway = self._gateway
-        replies = sum(request.generation.n for request in self._requests)
-        with gateway.place(self._events, replies), ExitStack() as cleanup:
-            for request in self._requests:
-                emit = partial(self._events.put, first_choice=self._unfinished)
-                handle = await asyncio.to_thread(gateway.service.submit, request, emit)
-                # Closing starts the turn's cache work, so it must follow the last byte.
-                cleanup.callback(handle.close)
-                self._unfinished += request.generation.n
-            cleanup.callback(lambda: gateway.metrics.abandon(self._unfinished))
-            try:
-                await self._deliver(receive, Connection(send))
-            except TimeoutError:
-                logger.warning("Dropping a client that has stopped reading its reply")
+        try:
+            await self._deliver(receive, Connection(send))
+        except TimeoutError:
+            logger.warning("Dropping a client that has stopped reading its reply")
 
     async def _deliver(self, receive: Receive, connection: Connection) -> None:
         delivery = self._delivery(self._encoder, connection, self._gateway.keep_alive)
-        async with asyncio.timeout(None) as patience:
+        async with asyncio.timeout(None) as timeout:
             disconnect = asyncio.create_task(self._await_disconnect(receive))
-            ticks = asyncio.create_task(self._tick(connection, patience))
+            ticks = asyncio.create_task(self._tick(connection, timeout))
             try:
                 await delivery.begin()
                 while self._unfinished and not disconnect.done():
@@ -101,34 +116,53 @@ class _Exchange(Response):
                 ticks.cancel()
 
     async def _relay(self, delivery: Streamed | Whole) -> None:
+        events = await self._events.take()
+        if _may_take_long(events):
+            pieces, failed = await asyncio.to_thread(self._encode, events, delivery)
+        else:
+            pieces, failed = self._encode(events, delivery)
+        if failed:
+            await delivery.fail(pieces, failed.error)
+        elif self._unfinished:
+            await delivery.advance(pieces)
+        else:
+            await delivery.end(pieces)
+
+    def _encode(
+        self, events: Sequence[Event], delivery: Streamed | Whole
+    ) -> tuple[list[bytes], Failed | None]:
+        """The pieces to send for the events up to the first failure, and that failure."""
         frames: list[Frame] = []
-        for event in await self._events.take():
+        for event in events:
             self._gateway.metrics.observe(event)
             if isinstance(event, Failed):
                 self._unfinished = 0
-                await delivery.fail(frames, event.error)
-                return
+                return delivery.encode(frames, last=False), event
             frames.extend(self._encoder.add(event))
-            if isinstance(event, Finished):
-                self._unfinished -= 1
-                if not self._unfinished:
-                    await delivery.end(frames)
-                    return
-        await delivery.advance(frames)
+            self._unfinished -= isinstance(event, Finished)
+            if not self._unfinished:
+                break
+        return delivery.encode(frames, last=not self._unfinished), None
 
     async def _await_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await until_disconnect(receive)
         self._events.wake()
 
-    async def _tick(self, connection: Connection, patience: asyncio.Timeout) -> None:
+    async def _tick(self, connection: Connection, timeout: asyncio.Timeout) -> None:
         # One timer for the response is cheaper than a timeout around each token.
         while not self._is_stalled(connection):
             await asyncio.sleep(self._gateway.keep_alive)
             self._events.wake()
-        patience.reschedule(0)
+        timeout.reschedule(0)
 
     def _is_stalled(self, connection: Connection) -> bool:
         return connection.blocked and (
             self._events.backlog > MAX_BACKLOG or connection.silence > MAX_STALL_SECONDS
         )
+
+
+def _may_take_long(events: Sequence[Event]) -> bool:
+    """A few tokens cost less to encode than to hand to a thread. An ending can be of any size."""
+    return len(events) >= BATCH_EVENTS or any(
+        isinstance(event, Finished | PromptScored) for event in events
+    )

@@ -1,5 +1,7 @@
 """/health: whether the engine makes progress, and what it holds."""
 
+from dataclasses import asdict
+
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -15,6 +17,7 @@ async def health(gateway: Gateway, access: Access, request: Request) -> Response
         "model": gateway.service.info.name,
         "stalled_seconds": status.stalled_seconds,
         "requests": {"running": status.running, "waiting": status.waiting},
+        "intake": asdict(gateway.intake.status()),
         "memory": {
             "budget_bytes": status.budget_bytes,
             "weight_bytes": status.weight_bytes,

@@ -8,7 +8,9 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ds4.server.http.intake import Intake
 from ds4.service.events import Event, Failed, Finished, Started
 from ds4.service.service import Service
 
@@ -29,6 +31,12 @@ _GAUGES = {
     "disk_bytes": ("disk_bytes", "Disk space held by checkpoints"),
     "gpu_bytes": ("gpu_bytes", "Memory allocated on the GPU"),
 }
+_INTAKE_GAUGES = {
+    "uploading": "Requests whose body is arriving",
+    "waiting": "Requests that wait for a worker thread",
+    "preparing": "Requests being parsed, rendered, tokenized or compiled",
+    "held_bytes": "The weights of all open requests",
+}
 _COUNTERS = {
     "forwarded_tokens": "Tokens run through the model",
     "rebuilt_tokens": "Tokens prefilled in the background",
@@ -38,9 +46,9 @@ _COUNTERS = {
 
 
 class Metrics:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, intake: Intake) -> None:
         self._registry = registry = CollectorRegistry()
-        registry.register(_StatusCollector(service))
+        registry.register(_StatusCollector(service, intake))
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"ds4_{name}", meaning, labels, registry=registry)
@@ -49,6 +57,7 @@ class Metrics:
             return Histogram(f"ds4_{name}_seconds", meaning, buckets=buckets, registry=registry)
 
         self._replies = counter("replies", "Replies, by how they ended", "outcome")
+        self._errors = counter("http_errors", "Responses with a status of 400 or more", "status")
         self._lookups = counter("cache_lookups", "Prompts, by where they resumed from", "source")
         self._prompt = counter("prompt_tokens", "Prompt tokens, cached or not")
         self._cached = counter("cached_tokens", "Prompt tokens that were not computed again")
@@ -72,6 +81,19 @@ class Metrics:
     def abandon(self, replies: int) -> None:
         self._replies.labels("disconnected").inc(replies)
 
+    def counting_errors(self, app: ASGIApp) -> ASGIApp:
+        """Wraps `app`, and counts each of its responses that has an error's status."""
+
+        async def counted(scope: Scope, receive: Receive, send: Send) -> None:
+            async def send_counted(message: Message) -> None:
+                if message.get("status", 0) >= 400:
+                    self._errors.labels(message["status"]).inc()
+                await send(message)
+
+            await app(scope, receive, send_counted)
+
+        return counted
+
     async def expose(self, request: Request) -> Response:
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(self._registry), media_type=media_type)
@@ -90,13 +112,16 @@ class Metrics:
 
 
 class _StatusCollector(Collector):
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, service: Service, intake: Intake) -> None:
+        self._service, self._intake = service, intake
 
     def collect(self) -> Iterator[Metric]:
         status = self._service.status()
         for field, (name, meaning) in _GAUGES.items():
             if (value := getattr(status, field)) is not None:
                 yield GaugeMetricFamily(f"ds4_{name}", meaning, value)
+        intake = self._intake.status()
+        for field, meaning in _INTAKE_GAUGES.items():
+            yield GaugeMetricFamily(f"ds4_intake_{field}", meaning, getattr(intake, field))
         for field, meaning in _COUNTERS.items():
             yield CounterMetricFamily(f"ds4_{field}", meaning, getattr(status, field))

@@ -1,6 +1,7 @@
 """Opening the port and serving on it."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -52,6 +53,10 @@ def url_of(sock: socket.socket) -> str:
 
 def serve(service: Service, sock: socket.socket, access: Access) -> None:
     """Serve until SIGINT, SIGTERM or SIGHUP, then let open responses drain, and return."""
+    # Building the trie stops every other thread for most of a second, so no request may wait
+    # for it. A full collection does the same while it walks all that start-up has left.
+    service.chat_format.build_token_trie()
+    gc.freeze()
     server = Server(Gateway(service), access)
     # uvicorn raises the signal again once it has stopped. These handlers absorb it.
     with on_signals((signal.SIGINT, *STOP_SIGNALS), server.handle_exit):
@@ -87,6 +92,7 @@ class Server(uvicorn.Server):
         loop.call_later(self._drain, self._gateway.interrupt)
         loop.call_later(self._drain + 1, self._hang_up)
         await super().shutdown(sockets)
+        await self._gateway.intake.close()
 
     def _hang_up(self) -> None:
         """On clients that neither read their last frame nor finish their upload."""

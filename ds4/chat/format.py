@@ -157,6 +157,10 @@ class ChatFormat:
         controls = None if ignore_eos else self._controls
         return ReplyParser(self._tokenizer, prompt.plan, stop, self._memory, controls)
 
+    def build_token_trie(self) -> None:
+        """Does now what the first grammar would otherwise do, which stops every other thread."""
+        self._rules.build_token_trie()
+
     def raw_parser(self, stop: Sequence[str]) -> ReplyParser:
         return ReplyParser(self._tokenizer, ReplyPlan(), stop, self._memory)
 

@@ -36,7 +36,7 @@ class Timings:
     """From the first token to the last, so it covers one token fewer than were generated."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Candidate:
     id: int
     data: bytes

@@ -39,3 +39,5 @@ class CompletionRequest:
     prompt: str | Sequence[int] | Infill
     """No chat template is applied. In a string, a control token's spelling is that token."""
     generation: Generation = Generation()
+    group: object | None = field(default=None, compare=False)
+    """Requests that share one take turns with others as a single request."""

@@ -85,6 +85,8 @@ class Service:
             prompt_logprobs=generation.logprobs if generation.scores_prompt else None,
             marks=prompt.marks,
         )
+        if isinstance(request, CompletionRequest) and request.group is not None:
+            shared = replace(shared, group=request.group)
         turn = Turn(prompt.chat, prompt, self._engine, emit, self._queue_follow_up)
         for index in range(generation.n):
             if not is_chat:

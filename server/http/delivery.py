@@ -1,6 +1,7 @@
 """The two ways a reply reaches its client: as a stream, or whole."""
 
-from collections.abc import Iterable
+import asyncio
+from collections.abc import Iterable, Iterator
 from time import monotonic
 
 from starlette.types import Message, Send
@@ -8,11 +9,12 @@ from starlette.types import Message, Send
 from ds4.errors import Ds4Error
 from ds4.server.common.encoder import Encoder
 from ds4.server.http.errors import Problem
-from ds4.server.http.wire import Frame, dump
+from ds4.server.http.wire import Frame, encode_pieces
 
 # A whole reply holds its headers back for this many keep-alive intervals, because sending
 # them gives up the chance to report a failure by status.
-_PATIENCE = 6
+_HEADER_DELAY_INTERVALS = 6
+_WRITE_BYTES = 256 * 2**10
 
 
 class Connection:
@@ -39,7 +41,17 @@ class Connection:
         self.started = True
         await self._put({"type": "http.response.start", "status": 200, "headers": raw})
 
-    async def write(self, data: bytes, *, last: bool = False) -> None:
+    async def write(self, pieces: Iterable[bytes], *, last: bool = False) -> None:
+        """Sends the pieces in writes of a bounded size, and lets other tasks run between them."""
+        chunks = _chunks(pieces)
+        chunk = next(chunks)
+        for following in chunks:
+            await self._write_chunk(chunk, last=False)
+            await asyncio.sleep(0)
+            chunk = following
+        await self._write_chunk(chunk, last=last)
+
+    async def _write_chunk(self, data: bytes, *, last: bool) -> None:
         self._written = monotonic()
         await self._put({"type": "http.response.body", "body": data, "more_body": not last})
 
@@ -49,29 +61,43 @@ class Connection:
         self.blocked = False
 
 
+def _chunks(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Yields at least one chunk."""
+    chunk = bytearray()
+    for piece in pieces:
+        rest = memoryview(piece)
+        while len(rest) > (free_bytes := _WRITE_BYTES - len(chunk)):
+            yield bytes(chunk + rest[:free_bytes])
+            chunk, rest = bytearray(), rest[free_bytes:]
+        chunk += rest
+    yield bytes(chunk)
+
+
 class Streamed:
     def __init__(self, encoder: Encoder, connection: Connection, keep_alive: float) -> None:
         self._encoder = encoder
         self._connection = connection
         self._keep_alive = keep_alive
 
+    def encode(self, frames: list[Frame], *, last: bool) -> list[bytes]:
+        """The pieces to send for these frames. It sends nothing, so any thread may call it."""
+        return list(self._encoder.framing.pieces([*frames, *(self._encoder.end() if last else ())]))
+
     async def begin(self) -> None:
         await self._connection.start(self._encoder.framing.media_type)
 
-    async def advance(self, frames: list[Frame]) -> None:
-        if frames:
-            await self._write(frames)
+    async def advance(self, pieces: list[bytes]) -> None:
+        if pieces:
+            await self._connection.write(pieces)
         elif self._connection.silence >= self._keep_alive:
-            await self._write(self._encoder.keep_alive())
+            await self._connection.write(self._encoder.framing.pieces(self._encoder.keep_alive()))
 
-    async def end(self, frames: list[Frame]) -> None:
-        await self._write([*frames, *self._encoder.end()], last=True)
+    async def end(self, pieces: list[bytes]) -> None:
+        await self._connection.write(pieces, last=True)
 
-    async def fail(self, frames: list[Frame], error: Ds4Error) -> None:
-        await self._write([*frames, *self._encoder.fail(Problem.of(error))], last=True)
-
-    async def _write(self, frames: Iterable[Frame], *, last: bool = False) -> None:
-        await self._connection.write(self._encoder.framing.encode(list(frames)), last=last)
+    async def fail(self, pieces: list[bytes], error: Ds4Error) -> None:
+        failure = self._encoder.framing.pieces(self._encoder.fail(Problem.of(error)))
+        await self._connection.write([*pieces, *failure], last=True)
 
 
 class Whole:
@@ -82,26 +108,30 @@ class Whole:
         self._connection = connection
         self._keep_alive = keep_alive
 
+    def encode(self, frames: list[Frame], *, last: bool) -> list[bytes]:
+        """Nothing, until it is the whole body. It sends nothing, so any thread may call it."""
+        return encode_pieces(self._encoder.whole()) if last else []
+
     async def begin(self) -> None:
         pass
 
-    async def advance(self, frames: list[Frame]) -> None:
+    async def advance(self, pieces: list[bytes]) -> None:
         connection = self._connection
-        if not connection.started and connection.silence >= self._keep_alive * _PATIENCE:
+        header_delay = self._keep_alive * _HEADER_DELAY_INTERVALS
+        if not connection.started and connection.silence >= header_delay:
             await connection.start("application/json")
         if connection.started and connection.silence >= self._keep_alive:
-            await connection.write(b"\n")
+            await connection.write([b"\n"])
 
-    async def end(self, frames: list[Frame]) -> None:
-        body = dump(self._encoder.whole()).encode(errors="replace")
+    async def end(self, pieces: list[bytes]) -> None:
         if not self._connection.started:
-            await self._connection.start("application/json", len(body))
-        await self._connection.write(body, last=True)
+            await self._connection.start("application/json", sum(map(len, pieces)))
+        await self._connection.write(pieces, last=True)
 
-    async def fail(self, frames: list[Frame], error: Ds4Error) -> None:
+    async def fail(self, pieces: list[bytes], error: Ds4Error) -> None:
         if not self._connection.started:
             raise error
         # The body is left unfinished, which breaks the connection: no client then takes the
         # 200 for a success.
         for frame in self._encoder.fail(Problem.of(error)):
-            await self._connection.write(dump(frame).encode(errors="replace"))
+            await self._connection.write(encode_pieces(frame))

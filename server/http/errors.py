@@ -12,6 +12,7 @@ _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
+    408: "timeout_error",
     413: "request_too_large",
     429: "rate_limit_error",
     500: "api_error",
@@ -31,12 +32,16 @@ class TooLargeError(Ds4Error):
     """The request's body is past a limit."""
 
 
+class SlowUploadError(Ds4Error):
+    """The request's body did not arrive in time."""
+
+
 class NotFoundError(Ds4Error):
     """The path names something that is not stored."""
 
 
 class BusyError(Ds4Error):
-    """The queue is full."""
+    """The queue, or the memory for open requests, is full."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,8 @@ class Problem:
                 return cls(400, str(error), error.field)
             case NotFoundError():
                 return cls(404, str(error))
+            case SlowUploadError():
+                return cls(408, str(error))
             case TooLargeError():
                 return cls(413, str(error), code="request_too_large")
             case BusyError():

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,20 +12,74 @@ Json = dict[str, Any]
 Frame = Json | str
 """One message of a stream. A string is sent as it is."""
 
-_encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-# Clients that read a stream with str.splitlines would cut a frame at these.
-_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+# The json module cannot insert finished JSON, so it writes this string, which is then replaced.
+_PLACEHOLDER = secrets.token_hex(16)
+
+
+class JsonArray:
+    """An array that encodes each item as it is added, and keeps only the bytes.
+
+    Those take a tenth of the memory of nested dicts and lists, and a reply that holds the array
+    is sent without one long call to the encoder.
+    """
+
+    def __init__(self, items: Iterable[object] = ()) -> None:
+        self._items = [encode(item) for item in items]
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def append(self, item: object) -> None:
+        self._items.append(encode(item))
+
+    def extend(self, other: "JsonArray") -> None:
+        self._items += other._items
+
+    def pieces(self) -> list[bytes]:
+        separated = [b","] * (2 * len(self._items) - 1)
+        separated[::2] = self._items
+        return [b"[", *separated, b"]"]
+
+
+def encode_pieces(value: object) -> list[bytes]:
+    """The value's JSON in UTF-8, to be joined. The bytes of a JsonArray in it are not copied."""
+    arrays: list[JsonArray] = []
+
+    def set_aside(array: object) -> str:
+        if not isinstance(array, JsonArray):
+            raise TypeError(f"a {type(array).__name__} cannot be written as JSON")
+        arrays.append(array)
+        return _PLACEHOLDER
+
+    text = json.dumps(
+        value, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=set_aside
+    )
+    if not text.isascii():
+        # Clients that read a stream with str.splitlines would cut a frame at these.
+        for line_break in "\x85\u2028\u2029":
+            text = text.replace(line_break, f"\\u{ord(line_break):04x}")
+    data = text.encode(errors="replace")
+    if not arrays:
+        return [data]
+    first, *rest = data.split(f'"{_PLACEHOLDER}"'.encode())
+    pieces = [first]
+    for array, following in zip(arrays, rest, strict=True):
+        pieces += [*array.pieces(), following]
+    return pieces
+
+
+def encode(value: object) -> bytes:
+    return b"".join(encode_pieces(value))
 
 
 def dump(value: object) -> str:
-    text = _encoder.encode(value)
-    return text if text.isascii() else text.translate(_LINE_BREAKS)
+    return encode(value).decode()
 
 
 def json_response(
     value: Json, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    return Response(dump(value).encode(errors="replace"), status, headers, "application/json")
+    return Response(encode(value), status, headers, "application/json")
 
 
 def new_id(prefix: str) -> str:
@@ -35,15 +89,21 @@ def new_id(prefix: str) -> str:
 @dataclass(frozen=True)
 class Framing:
     media_type: str
-    wrap: Callable[[Json], str]
+    before: Callable[[Json], str]
+    """Gives the text that precedes a frame's JSON."""
+    after: bytes
 
-    def encode(self, frames: list[Frame]) -> bytes:
-        text = "".join(frame if isinstance(frame, str) else self.wrap(frame) for frame in frames)
-        return text.encode(errors="replace")
+    def pieces(self, frames: Iterable[Frame]) -> Iterator[bytes]:
+        for frame in frames:
+            if isinstance(frame, str):
+                yield frame.encode()
+            else:
+                yield self.before(frame).encode()
+                yield from encode_pieces(frame)
+                yield self.after
 
 
-DATA_EVENTS = Framing("text/event-stream; charset=utf-8", lambda frame: f"data: {dump(frame)}\n\n")
-NAMED_EVENTS = Framing(
-    DATA_EVENTS.media_type, lambda frame: f"event: {frame['type']}\ndata: {dump(frame)}\n\n"
-)
-LINES = Framing("application/x-ndjson", lambda frame: dump(frame) + "\n")
+_EVENT_STREAM = "text/event-stream; charset=utf-8"
+DATA_EVENTS = Framing(_EVENT_STREAM, lambda frame: "data: ", b"\n\n")
+NAMED_EVENTS = Framing(_EVENT_STREAM, lambda frame: f"event: {frame['type']}\ndata: ", b"\n\n")
+LINES = Framing("application/x-ndjson", lambda frame: "", b"\n")

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from pydantic import AliasChoices, Field
-from starlette.requests import Request
 from starlette.responses import Response
 
 from ds4.chat.conversation import Infill
@@ -14,7 +13,6 @@ from ds4.server.common.figures import timings
 from ds4.server.common.sampling import SamplingFields
 from ds4.server.common.shapes import Many, MaxTokens, Shape, Stops
 from ds4.server.gateway import Gateway
-from ds4.server.http.body import read_body
 from ds4.server.http.errors import Problem
 from ds4.server.http.wire import DATA_EVENTS, Frame, Json
 from ds4.service.events import Event, Finished, Output
@@ -52,8 +50,8 @@ class InfillBody(SamplingFields):
         return CompletionRequest(gap, self.build_generation(self.n_predict, self.stop))
 
 
-async def infill(gateway: Gateway, request: Request) -> Response:
-    _, body = await read_body(request, InfillBody.read)
+def infill(gateway: Gateway, raw: Json) -> Response:
+    body = InfillBody.read(raw)
     encoder = InfillEncoder(gateway.service.info.name, body.response_fields)
     return gateway.respond(encoder, body.request(), stream=body.stream)
 

@@ -1,6 +1,6 @@
 """/tokenize, /detokenize, /apply-template and /props, none of which runs the model."""
 
-import asyncio
+from functools import cache
 from importlib.metadata import version
 from typing import Annotated
 
@@ -8,13 +8,12 @@ from pydantic import AliasChoices, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ds4.chat.format import ChatFormat
 from ds4.chat.switches import read_thinking
 from ds4.server.common.shapes import Many, Shape, expecting
 from ds4.server.gateway import Gateway
-from ds4.server.http.body import invalid, read_body
-from ds4.server.http.limits import MAX_BODY_BYTES
-from ds4.server.http.wire import json_response
+from ds4.server.http.body import invalid
+from ds4.server.http.limits import MAX_BODY_BYTES, MAX_VALUES
+from ds4.server.http.wire import Json, encode, json_response
 from ds4.server.openai.chat_body import ChatBody
 
 
@@ -30,19 +29,23 @@ class DetokenizeBody(Shape):
     tokens: Annotated[Many[int], expecting("a list of token ids")] = Field(default_factory=list)
 
 
-async def tokenize(gateway: Gateway, request: Request) -> Response:
-    _, body = await read_body(request, TokenizeBody.read)
-    return await asyncio.to_thread(_tokenize, gateway.service.chat_format, body)
-
-
-def _tokenize(chats: ChatFormat, body: TokenizeBody) -> Response:
+def tokenize(gateway: Gateway, raw: Json) -> Response:
+    body, chats = TokenizeBody.read(raw), gateway.service.chat_format
     ids = chats.tokenize(
         body.content, add_special=body.add_special, parse_special=body.parse_special
     )
-    if not body.with_pieces:
-        return json_response({"tokens": ids})
-    entries = {id: {"id": id, "piece": _piece(chats.token_bytes(id))} for id in set(ids)}
-    return json_response({"tokens": [entries[id] for id in ids]})
+    if len(ids) > MAX_VALUES:
+        raise invalid("content", f"it has more than {MAX_VALUES} tokens")
+    # Each distinct entry is encoded once. One call for the whole list would stop other threads.
+    entry = cache(
+        lambda id: encode(
+            {"id": id, "piece": _piece(chats.token_bytes(id))} if body.with_pieces else id
+        )
+    )
+    data = bytearray(b'{"tokens":[')
+    for id in ids:
+        data += entry(id) + b","
+    return Response(bytes(data.removesuffix(b",") + b"]}"), media_type="application/json")
 
 
 def _piece(data: bytes) -> str | list[int]:
@@ -52,22 +55,18 @@ def _piece(data: bytes) -> str | list[int]:
         return list(data)
 
 
-async def detokenize(gateway: Gateway, request: Request) -> Response:
-    _, body = await read_body(request, DetokenizeBody.read)
-    return await asyncio.to_thread(_detokenize, gateway.service.chat_format, body.tokens)
-
-
-def _detokenize(chats: ChatFormat, tokens: list[int]) -> Response:
+def detokenize(gateway: Gateway, raw: Json) -> Response:
+    tokens, chats = DetokenizeBody.read(raw).tokens, gateway.service.chat_format
     prompt = chats.token_prompt(tokens, "tokens")
     if sum(len(chats.token_bytes(id)) for id in tokens) > MAX_BODY_BYTES:
         raise invalid("tokens", f"they spell more than {MAX_BODY_BYTES >> 20} MiB of text")
     return json_response({"content": prompt.text})
 
 
-async def apply_template(gateway: Gateway, request: Request) -> Response:
-    raw, body = await read_body(request, ChatBody.read)
+def apply_template(gateway: Gateway, raw: Json) -> Response:
+    body = ChatBody.read(raw)
     chat = body.request(read_thinking(raw)).chat
-    return json_response({"prompt": await asyncio.to_thread(gateway.service.prompt_text, chat)})
+    return json_response({"prompt": gateway.service.prompt_text(chat)})
 
 
 async def props(gateway: Gateway, request: Request) -> Response:

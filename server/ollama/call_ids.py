@@ -6,6 +6,7 @@ need ids to pair results with calls.
 
 import hashlib
 import json
+import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -17,14 +18,18 @@ from ds4.server.http.wire import dump
 
 
 class CallIds:
+    """Safe to use from several threads."""
+
     def __init__(self, capacity: int = 4096) -> None:
         self._ids = LRUCache[str, str](capacity)
+        self._lock = threading.Lock()
 
     def remember(self, history: Iterable[Message], reply: Message) -> None:
         if not reply.tool_calls:
             return
         *_, (_, keys) = _keyed([*history, reply])
-        self._ids.update(zip(keys, (call.id for call in reply.tool_calls), strict=True))
+        with self._lock:
+            self._ids.update(zip(keys, (call.id for call in reply.tool_calls), strict=True))
 
     def restore(self, messages: Iterable[Message]) -> Iterator[Message]:
         """The messages, with an id on every call and on every result that answers one."""
@@ -35,10 +40,11 @@ class CallIds:
                 yield replace(message, tool_call_id=call_id)
                 continue
             # A made-up id has nine characters because Mistral's templates take no other.
-            unanswered = [
-                replace(call, id=call.id or self._ids.get(key, key[:9]))
-                for call, key in zip(message.tool_calls, keys, strict=True)
-            ]
+            with self._lock:
+                unanswered = [
+                    replace(call, id=call.id or self._ids.get(key, key[:9]))
+                    for call, key in zip(message.tool_calls, keys, strict=True)
+                ]
             yield replace(message, tool_calls=tuple(unanswered))
 
 

@@ -10,7 +10,7 @@ from ds4.server.common.arguments import is_whole, parse_arguments
 from ds4.server.common.encoder import Encoder
 from ds4.server.common.figures import token_logprobs
 from ds4.server.http.errors import Problem
-from ds4.server.http.wire import LINES, Frame, Json
+from ds4.server.http.wire import LINES, Frame, Json, JsonArray
 from ds4.service.events import Event, Finished, Output, Scored
 
 _NOTHING = Message("assistant")
@@ -21,8 +21,8 @@ class LinesEncoder(Encoder):
 
     def __init__(self, model: str) -> None:
         self._model = model
-        self._logprobs: list[Json] = []
-        self._logprobs_sent = 0
+        self._logprobs = JsonArray()
+        self._unsent_logprobs = JsonArray()
         self._finished: Finished | None = None
 
     @abstractmethod
@@ -40,7 +40,7 @@ class LinesEncoder(Encoder):
             case Output(delta=Reasoning(text)):
                 yield self._next_line(Message("assistant", reasoning=text))
             case Scored():
-                self._logprobs.append(token_logprobs(event))
+                self._unsent_logprobs.append(token_logprobs(event))
             case Finished():
                 self._finished = event
                 # Arguments are objects here, so calls cannot be sent in pieces.
@@ -49,7 +49,7 @@ class LinesEncoder(Encoder):
                 yield self._next_line(_NOTHING) | self.summary(event)
 
     def keep_alive(self) -> Iterable[Frame]:
-        return [self._line(_NOTHING, [])]
+        return [self._line(_NOTHING)]
 
     def fail(self, problem: Problem) -> Iterable[Frame]:
         return [problem.for_ollama()]
@@ -60,14 +60,14 @@ class LinesEncoder(Encoder):
 
     def loaded(self) -> Json:
         """The answer to an empty request, by which clients ask for a model to be loaded."""
-        return self._line(_NOTHING, []) | {"done": True, "done_reason": "load"}
+        return self._line(_NOTHING) | {"done": True, "done_reason": "load"}
 
     def _next_line(self, message: Message) -> Json:
-        logprobs = self._logprobs[self._logprobs_sent :]
-        self._logprobs_sent = len(self._logprobs)
+        logprobs, self._unsent_logprobs = self._unsent_logprobs, JsonArray()
+        self._logprobs.extend(logprobs)
         return self._line(message, logprobs)
 
-    def _line(self, message: Message, logprobs: list[Json]) -> Json:
+    def _line(self, message: Message, logprobs: JsonArray | None = None) -> Json:
         now = datetime.now(UTC).isoformat()
         line = {"model": self._model, "created_at": now, **self.fields(message), "done": False}
         return line | {"logprobs": logprobs} if logprobs else line

@@ -1,21 +1,19 @@
 """/v1/chat/completions."""
 
-from starlette.requests import Request
 from starlette.responses import Response
 
 from ds4.chat.output.deltas import CallArguments, CallStart, Delta, Reasoning, Text
 from ds4.chat.switches import read_thinking
 from ds4.server.common.figures import token_logprobs
 from ds4.server.gateway import Gateway
-from ds4.server.http.body import read_body
 from ds4.server.http.wire import Json
 from ds4.server.openai.chat_body import ChatBody
 from ds4.server.openai.choices import ChoicesEncoder
 from ds4.service.events import Finished, Scored
 
 
-async def chat_completions(gateway: Gateway, request: Request) -> Response:
-    raw, body = await read_body(request, ChatBody.read)
+def chat_completions(gateway: Gateway, raw: Json) -> Response:
+    body = ChatBody.read(raw)
     encoder = ChatCompletionEncoder(gateway.service.info.name, body)
     return gateway.respond(encoder, body.request(read_thinking(raw)), stream=body.stream)
 
@@ -52,8 +50,8 @@ class ChatCompletionEncoder(ChoicesEncoder):
             message["tool_calls"] = [_call(c.id, c.name, c.arguments) for c in whole.tool_calls]
         return {"message": message}
 
-    def logprobs(self, choice: int, scores: list[Scored]) -> Json:
-        return {"content": [token_logprobs(scored) for scored in scores]}
+    def logprob_entries(self, choice: int, scored: Scored) -> Json:
+        return {"content": token_logprobs(scored)}
 
 
 def _call(call_id: str, name: str, arguments: str) -> Json:

@@ -14,7 +14,7 @@ from ds4.server.common.sampling import SamplingFields
 from ds4.server.common.shapes import Limit, MaxTokens, Shape, Stops
 from ds4.server.http.errors import Problem
 from ds4.server.http.limits import MAX_CHOICES
-from ds4.server.http.wire import DATA_EVENTS, Frame, Json, new_id
+from ds4.server.http.wire import DATA_EVENTS, Frame, Json, JsonArray, new_id
 from ds4.service.events import (
     BeforeFirstToken,
     Event,
@@ -70,8 +70,9 @@ class ChoicesEncoder(Encoder):
         self._n = body.n
         self._include_usage = body.stream_options.include_usage
         self._opened: set[int] = set()
-        self._unsent_scores: dict[int, list[Scored]] = {}
-        self._logprobs: dict[int, Json] = {}
+        self._stream = body.stream
+        self._unsent_logprobs: dict[int, dict[str, JsonArray]] = {}
+        self._logprobs: dict[int, dict[str, JsonArray]] = {}
         self._finished: dict[int, Finished] = {}
 
     @abstractmethod
@@ -87,8 +88,12 @@ class ChoicesEncoder(Encoder):
         """What a whole choice holds."""
 
     @abstractmethod
-    def logprobs(self, choice: int, scores: list[Scored]) -> Json:
-        """The log-probabilities of the next tokens, as lists that a whole reply joins."""
+    def logprob_entries(self, choice: int, scored: Scored) -> Json:
+        """What one token adds to each list of a choice's `logprobs`."""
+
+    def take_logprobs(self, choice: int) -> dict[str, JsonArray] | None:
+        """The lists for the tokens since the choice's last chunk, if there are any."""
+        return self._unsent_logprobs.pop(choice, None)
 
     def add(self, event: Event) -> Iterator[Frame]:
         choice = event.choice
@@ -100,9 +105,10 @@ class ChoicesEncoder(Encoder):
             case Output():
                 yield self._chunk(choice, self.piece(event.delta))
             case Scored():
-                self._unsent_scores.setdefault(choice, []).append(event)
+                self._add_score(choice, event)
             case PromptScored():
-                self._unsent_scores.setdefault(choice, []).extend(event.scores)
+                for scored in event.scores:
+                    self._add_score(choice, scored)
             case Finished():
                 self._finished[choice] = event
                 chunk = self._chunk(choice, self.piece(None), event.reason)
@@ -131,13 +137,17 @@ class ChoicesEncoder(Encoder):
         ]
         return {**self._head, "object": self.whole_object, "choices": choices, **self._totals()}
 
+    def _add_score(self, choice: int, scored: Scored) -> None:
+        unsent = self._unsent_logprobs.setdefault(choice, {})
+        for key, entry in self.logprob_entries(choice, scored).items():
+            unsent.setdefault(key, JsonArray()).append(entry)
+
     def _chunk(self, choice: int, piece: Json, reason: str | None = None) -> Json:
-        logprobs = None
-        if scores := self._unsent_scores.pop(choice, None):
-            logprobs = self.logprobs(choice, scores)
+        logprobs = self.take_logprobs(choice)
+        if logprobs and not self._stream:
             joined = self._logprobs.setdefault(choice, {})
             for key, values in logprobs.items():
-                joined.setdefault(key, []).extend(values)
+                joined.setdefault(key, JsonArray()).extend(values)
         entry = {"index": choice, **piece, "logprobs": logprobs, "finish_reason": reason}
         return {**self._head, "choices": [entry]}
 

@@ -1,6 +1,5 @@
 """/v1/completions: raw text or token ids, with no chat template."""
 
-import asyncio
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +7,6 @@ from itertools import accumulate
 from typing import Annotated, ClassVar, Self
 
 from pydantic import BeforeValidator, model_validator
-from starlette.requests import Request
 from starlette.responses import Response
 
 from ds4.chat.conversation import Infill
@@ -17,9 +15,8 @@ from ds4.server.common.figures import logprob
 from ds4.server.common.sampling import Alternatives
 from ds4.server.common.shapes import Limit, Many, expecting, refuse
 from ds4.server.gateway import Gateway
-from ds4.server.http.body import read_body
 from ds4.server.http.limits import MAX_CHOICES
-from ds4.server.http.wire import Json
+from ds4.server.http.wire import Json, JsonArray
 from ds4.server.openai.choices import ChoicesBody, ChoicesEncoder
 from ds4.service.events import Candidate, Finished, Scored
 from ds4.service.requests import CompletionRequest
@@ -29,9 +26,9 @@ Prompt = str | Many[int]
 _EXPECTED = expecting("a string, a list of token ids, or a list of either")
 
 
-async def completions(gateway: Gateway, request: Request) -> Response:
-    _, body = await read_body(request, CompletionBody.read)
-    echoes = await asyncio.to_thread(_echoes, gateway.service, body) if body.echo else None
+def completions(gateway: Gateway, raw: Json) -> Response:
+    body = CompletionBody.read(raw)
+    echoes = _echoes(gateway.service, body) if body.echo else None
     encoder = CompletionEncoder(gateway.service.info.name, body, echoes or [""] * len(body.prompt))
     return gateway.respond(encoder, *body.requests(), stream=body.stream)
 
@@ -72,9 +69,10 @@ class CompletionBody(ChoicesBody):
     def requests(self) -> Iterator[CompletionRequest]:
         generation = self.build_generation(self.max_tokens, self.stop, self.logprobs, self.n)
         generation = replace(generation, scores_prompt=self.echo and self.logprobs is not None)
+        group = object()
         for prompt in self.prompt:
             gap = Infill(prompt, self.suffix) if self.suffix and isinstance(prompt, str) else None
-            yield CompletionRequest(gap or prompt, generation)
+            yield CompletionRequest(gap or prompt, generation, group)
 
 
 class CompletionEncoder(ChoicesEncoder):
@@ -85,6 +83,7 @@ class CompletionEncoder(ChoicesEncoder):
         super().__init__(model, body)
         self._echoes = [echo for echo in echoes for _ in range(body.n)]
         self._offsets: dict[int, int] = {}
+        self._unsent_lengths: dict[int, list[int]] = {}
 
     def opening(self, choice: int) -> Json | None:
         return {"text": self._echoes[choice]} if self._echoes[choice] else None
@@ -95,20 +94,25 @@ class CompletionEncoder(ChoicesEncoder):
     def content(self, finished: Finished) -> Json:
         return {"text": self._echoes[finished.choice] + finished.message.content}
 
-    def logprobs(self, choice: int, scores: list[Scored]) -> Json:
+    def logprob_entries(self, choice: int, scored: Scored) -> Json:
         # Every byte but a UTF-8 continuation starts a character.
-        lengths = [sum(byte & 0xC0 != 0x80 for byte in scored.token.data) for scored in scores]
+        characters = sum(byte & 0xC0 != 0x80 for byte in scored.token.data)
+        self._unsent_lengths.setdefault(choice, []).append(characters)
+        known = not math.isnan(scored.token.logprob)
+        return {
+            "tokens": _name(scored.token),
+            "token_logprobs": logprob(scored.token) if known else None,
+            "top_logprobs": _alternatives(scored) if known else None,
+        }
+
+    def take_logprobs(self, choice: int) -> dict[str, JsonArray] | None:
+        if (logprobs := super().take_logprobs(choice)) is None:
+            return None
         # An echo's scores come first and together. They may begin with a BOS that its text lacks.
-        echo = self._echoes[choice]
+        echo, lengths = self._echoes[choice], self._unsent_lengths.pop(choice)
         start = self._offsets.get(choice, len(echo) - sum(lengths) if echo else 0)
         *offsets, self._offsets[choice] = accumulate(lengths, initial=start)
-        known = [None if math.isnan(scored.token.logprob) else scored for scored in scores]
-        return {
-            "tokens": [_name(scored.token) for scored in scores],
-            "token_logprobs": [scored and logprob(scored.token) for scored in known],
-            "top_logprobs": [scored and _alternatives(scored) for scored in known],
-            "text_offset": [max(offset, 0) for offset in offsets],
-        }
+        return logprobs | {"text_offset": JsonArray(max(offset, 0) for offset in offsets)}
 
 
 def _alternatives(scored: Scored) -> dict[str, float]:

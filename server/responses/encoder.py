@@ -7,9 +7,8 @@ from itertools import count
 from ds4.chat.output.deltas import CallArguments, CallStart, Delta, Reasoning, Text
 from ds4.server.common.arguments import is_whole, parse_arguments
 from ds4.server.common.encoder import Encoder
-from ds4.server.common.figures import token_logprobs
 from ds4.server.http.errors import Problem
-from ds4.server.http.wire import NAMED_EVENTS, Frame, Json, new_id
+from ds4.server.http.wire import NAMED_EVENTS, Frame, Json, JsonArray, new_id
 from ds4.server.responses.body import ResponsesBody
 from ds4.server.responses.builtin import BUILTINS
 from ds4.server.responses.output import (
@@ -69,7 +68,7 @@ class ResponseEncoder(Encoder):
             **body.model_dump(include=_ECHOED),
             "text": raw.get("text") or {"format": {"type": "text"}},
             "tool_choice": raw.get("tool_choice") or "auto",
-            "tools": raw.get("tools") or [],
+            "tools": JsonArray(raw.get("tools") or ()),
         }
         self._remember = remember
         self._offered = offered
@@ -130,7 +129,7 @@ class ResponseEncoder(Encoder):
         assert self._open is not None
         scores, self._scores = self._scores, []
         self._open.pieces.append(text)
-        yield from self._steps(self._open, self._open.growth(text, [*map(token_logprobs, scores)]))
+        yield from self._steps(self._open, self._open.growth(text, scores))
 
     def _start_call(self, start: CallStart) -> Iterator[Frame]:
         offered = self._offered.get(start.name)

@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from ds4.server.common.arguments import parse_arguments
-from ds4.server.http.wire import Json, new_id
+from ds4.server.common.figures import token_logprobs
+from ds4.server.http.wire import Json, JsonArray, new_id
+from ds4.service.events import Scored
 
 Step = tuple[str, Json]
 """An event's type without its "response." prefix, and its own fields."""
@@ -27,7 +29,7 @@ class OutputItem(ABC):
         yield from ()
 
     @abstractmethod
-    def growth(self, text: str, logprobs: list[Json]) -> Iterator[Step]: ...
+    def growth(self, text: str, scores: list[Scored]) -> Iterator[Step]: ...
 
     @abstractmethod
     def closing(self) -> Iterator[Step]: ...
@@ -36,7 +38,7 @@ class OutputItem(ABC):
 class Answer(OutputItem):
     def __init__(self) -> None:
         super().__init__("msg_")
-        self._logprobs: list[Json] = []
+        self._logprobs = JsonArray()
 
     def fields(self, *, done: bool) -> Json:
         return {"type": "message", "role": "assistant", "content": [self._part()] if done else []}
@@ -44,8 +46,9 @@ class Answer(OutputItem):
     def opening(self) -> Iterator[Step]:
         yield "content_part.added", {"content_index": 0, "part": self._part()}
 
-    def growth(self, text: str, logprobs: list[Json]) -> Iterator[Step]:
-        self._logprobs += logprobs
+    def growth(self, text: str, scores: list[Scored]) -> Iterator[Step]:
+        logprobs = JsonArray(map(token_logprobs, scores))
+        self._logprobs.extend(logprobs)
         yield "output_text.delta", {"content_index": 0, "delta": text, "logprobs": logprobs}
 
     def closing(self) -> Iterator[Step]:
@@ -54,7 +57,8 @@ class Answer(OutputItem):
         yield "content_part.done", {"content_index": 0, "part": self._part()}
 
     def _part(self) -> Json:
-        logprobs = list(self._logprobs)
+        logprobs = JsonArray()
+        logprobs.extend(self._logprobs)
         return {"type": "output_text", "text": self.text, "annotations": [], "logprobs": logprobs}
 
 
@@ -75,7 +79,7 @@ class Thought(OutputItem):
     def opening(self) -> Iterator[Step]:
         yield f"{self._part_event}.added", {**self._index, "part": self._part()}
 
-    def growth(self, text: str, logprobs: list[Json]) -> Iterator[Step]:
+    def growth(self, text: str, scores: list[Scored]) -> Iterator[Step]:
         yield f"{self._text_event}.delta", {**self._index, "delta": text}
 
     def closing(self) -> Iterator[Step]:
@@ -94,7 +98,7 @@ class FunctionCall(OutputItem):
     def fields(self, *, done: bool) -> Json:
         return {"type": "function_call", **self._callee, "arguments": self.text}
 
-    def growth(self, text: str, logprobs: list[Json]) -> Iterator[Step]:
+    def growth(self, text: str, scores: list[Scored]) -> Iterator[Step]:
         yield "function_call_arguments.delta", {"delta": text}
 
     def closing(self) -> Iterator[Step]:
@@ -111,7 +115,7 @@ class BuiltinCall(OutputItem):
     def fields(self, *, done: bool) -> Json:
         return self._fields
 
-    def growth(self, text: str, logprobs: list[Json]) -> Iterator[Step]:
+    def growth(self, text: str, scores: list[Scored]) -> Iterator[Step]:
         yield from ()
 
     def closing(self) -> Iterator[Step]:
@@ -128,7 +132,7 @@ class CustomCall(OutputItem):
     def fields(self, *, done: bool) -> Json:
         return {"type": "custom_tool_call", **self._callee, "input": self._input()}
 
-    def growth(self, text: str, logprobs: list[Json]) -> Iterator[Step]:
+    def growth(self, text: str, scores: list[Scored]) -> Iterator[Step]:
         yield from ()
 
     def closing(self) -> Iterator[Step]:

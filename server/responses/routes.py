@@ -1,6 +1,5 @@
 """/v1/responses, and the routes for stored responses."""
 
-import asyncio
 from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
@@ -10,15 +9,15 @@ from starlette.responses import Response
 from ds4.chat.switches import read_thinking
 from ds4.server.common.shapes import Shape
 from ds4.server.gateway import Gateway
-from ds4.server.http.body import invalid, read_body
+from ds4.server.http.body import invalid
 from ds4.server.http.wire import Json, dump, json_response
 from ds4.server.responses.body import ResponsesBody
 from ds4.server.responses.encoder import ResponseEncoder
 from ds4.server.responses.store import ResponseStore
 
 
-async def create(gateway: Gateway, store: ResponseStore, request: Request) -> Response:
-    raw, body = await read_body(request, ResponsesBody.read)
+def create(gateway: Gateway, store: ResponseStore, raw: Json) -> Response:
+    body = ResponsesBody.read(raw)
     items = store.resolve(body.previous_response_id, body.input)
 
     def remember(response: Json) -> None:
@@ -29,11 +28,11 @@ async def create(gateway: Gateway, store: ResponseStore, request: Request) -> Re
     return gateway.respond(encoder, body.request(items, read_thinking(raw)), stream=body.stream)
 
 
-async def input_tokens(gateway: Gateway, store: ResponseStore, request: Request) -> Response:
-    raw, body = await read_body(request, ResponsesBody.read)
+def input_tokens(gateway: Gateway, store: ResponseStore, raw: Json) -> Response:
+    body = ResponsesBody.read(raw)
     items = store.resolve(body.previous_response_id, body.input)
     chat = body.request(items, read_thinking(raw)).chat
-    tokens = await asyncio.to_thread(gateway.service.count_tokens, chat)
+    tokens = gateway.service.count_tokens(chat)
     return json_response({"object": "response.input_tokens", "input_tokens": tokens})
 
 

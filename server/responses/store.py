@@ -1,5 +1,6 @@
 """Recent responses, in memory, for requests that refer to them by id."""
 
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from cachetools import Cache, LRUCache
 from ds4.server.http.body import invalid
 from ds4.server.http.errors import NotFoundError
 from ds4.server.http.limits import MAX_BODY_BYTES, MAX_MESSAGES
-from ds4.server.http.wire import Json, dump
+from ds4.server.http.wire import Json, encode
 from ds4.server.responses.items import Item, ItemReference, read_item
 
 _ITEM_OVERHEAD = 500
@@ -18,7 +19,7 @@ _GONE = "is unknown: it was not stored, was deleted or evicted, or predates a re
 
 @dataclass(frozen=True)
 class StoredResponse:
-    json: str
+    json: bytes
     input: Sequence[Item]
     """The whole conversation before it, so that it outlives the responses it was built on."""
     output: Sequence[Item]
@@ -33,32 +34,39 @@ class StoredResponse:
 
 
 class ResponseStore:
+    """Safe to use from several threads."""
+
     def __init__(self, max_responses: int = 256, max_characters: int = 64_000_000) -> None:
         # With a floor under each size, the limit on the total also limits the count.
         floor = max_characters // max_responses
         self._responses = LRUCache[str, StoredResponse](
             max_characters, lambda stored: max(stored.characters, floor)
         )
+        self._lock = threading.RLock()
 
     def put(self, response: Json, given: Sequence[Item]) -> None:
-        output = [read_item(item) for item in response["output"]]
-        with suppress(ValueError):  # It is larger than the whole store.
-            self._responses[response["id"]] = StoredResponse(dump(response), given, output)
+        output = [read_item(_without_logprobs(item)) for item in response["output"]]
+        stored = StoredResponse(encode(response), given, output)
+        with self._lock, suppress(ValueError):  # It may be larger than the whole store.
+            self._responses[response["id"]] = stored
 
     def get(self, response_id: str) -> StoredResponse:
-        if response_id not in self._responses:
-            raise NotFoundError(f"the response {response_id!r} {_GONE}")
-        return self._responses[response_id]
+        with self._lock:
+            if response_id not in self._responses:
+                raise NotFoundError(f"the response {response_id!r} {_GONE}")
+            return self._responses[response_id]
 
     def delete(self, response_id: str) -> None:
-        self.get(response_id)
-        del self._responses[response_id]
+        with self._lock:
+            self.get(response_id)
+            del self._responses[response_id]
 
     def resolve(self, previous_id: str | None, given: Sequence[Item]) -> list[Item]:
         """The conversation that a request's input continues, with references filled in."""
-        if previous_id and previous_id not in self._responses:
-            raise invalid("previous_response_id", f"{previous_id!r} {_GONE}")
-        items = self._responses[previous_id].items if previous_id else []
+        try:
+            items = self.get(previous_id).items if previous_id else []
+        except NotFoundError:
+            raise invalid("previous_response_id", f"{previous_id!r} {_GONE}") from None
         found = self._find({item.id for item in given if isinstance(item, ItemReference)})
         for index, item in enumerate(given):
             if isinstance(item, ItemReference) and item.id not in found:
@@ -74,5 +82,13 @@ class ResponseStore:
         if not ids:
             return {}
         # The base class's look-up does not count as a use of each response.
-        responses = (Cache.__getitem__(self._responses, key) for key in self._responses)
+        with self._lock:
+            responses = [Cache.__getitem__(self._responses, key) for key in self._responses]
         return {item.id: item for stored in responses for item in stored.items if item.id in ids}
+
+
+def _without_logprobs(item: Json) -> Json:
+    """The stored response keeps them. A second copy, in the item, would never be read."""
+    if item["type"] != "message":
+        return item
+    return item | {"content": [part | {"logprobs": []} for part in item["content"]]}

@@ -3,14 +3,13 @@
 import http.client
 import json
 import re
-import threading
 from contextlib import ExitStack, closing
 
 import httpx2
 import pytest
 
 from ds4.chat.tokenizer import Tokenizer
-from ds4.server.http import body, limits
+from ds4.server.http import limits
 from tests.server.deployment import BODIES, HELLO, WEATHER, assert_refused, deploy, held, wait_until
 from tests.support.script import Script
 
@@ -62,19 +61,9 @@ def test_a_body_at_the_limit_is_served_and_a_client_that_sends_more_is_told(talk
 
 
 def test_values_are_counted_outside_strings_only(talker, monkeypatch):
-    monkeypatch.setattr(body, "MAX_VALUES", 1000)
+    monkeypatch.setattr(limits, "MAX_VALUES", 1000)
     assert "JSON values" in assert_refused(talker.send(CHAT, extra=[[]] * 1000), 413)
     assert talker.send(CHAT, extra=['\\",[1' * 1000, *range(950)]).status_code == 200
-
-
-def test_only_a_small_body_is_parsed_on_the_event_loop(talker, monkeypatch):
-    threads, parse = [], body._parse
-    monkeypatch.setattr(
-        body, "_parse", lambda data: (threads.append(threading.current_thread()), parse(data))[1]
-    )
-    for size in (10, 100_000):
-        talker.post(COUNT, messages=HELLO, extra="x" * size)
-    assert [thread.name.startswith("asyncio") for thread in threads] == [False, True]
 
 
 FUNCTION = {"type": "function", **WEATHER}

@@ -1,17 +1,25 @@
 """Compiles grammars against one model's vocabulary, and keeps the recent ones."""
 
 import threading
-from functools import cache, lru_cache
+from contextlib import suppress
+from functools import cache
+from operator import itemgetter
 
+from cachetools import LRUCache
 from llguidance import LLMatcher, LLParserLimits
 
 from ds4.cancellation import check_cancelled
 from ds4.chat.grammar.inputs import JsonSpelling, RawSpelling, Spelling
 from ds4.chat.grammar.lark import SchemaError
+from ds4.chat.grammar.limits import MAX_ITEMS_IN_ROW, check_grammar_length
 from ds4.chat.grammar.masks import Vocabulary
 from ds4.chat.prompt.escaping import Escaper
 from ds4.chat.tokenizer import Tokenizer
 from ds4.errors import RequestError
+
+_KEPT_CHARACTERS = 1_000_000
+"""Of recent grammars. Compiled, a character takes up to a few hundred bytes."""
+_KEPT_GRAMMARS = 32
 
 
 class Compiler:
@@ -22,13 +30,12 @@ class Compiler:
         self._tokenizer, self._escaper, self._stops, self._size = tokenizer, escaper, stops, size
         self._lock = threading.Lock()
         self._vocabulary: Vocabulary | None = None
-        self.compile = lru_cache(maxsize=32)(self._compile)
-        """Gives a shared matcher, which the caller must copy before use. Raises SchemaError."""
+        self._recent = LRUCache[str, tuple[LLMatcher, int]](_KEPT_CHARACTERS, itemgetter(1))
         self.spelling = cache(self._spelling)
         """Takes the marker that ends a raw string, or None for a JSON string."""
 
     def vocabulary(self) -> Vocabulary:
-        """Built at the first request that needs it, to keep it out of start-up."""
+        """Built at the first call, during which no other thread can run."""
         if not self._stops:
             raise RequestError("a model that has no stop token cannot follow a schema")
         with self._lock:
@@ -39,9 +46,23 @@ class Compiler:
                 )
             return self._vocabulary
 
+    def compile(self, lark: str) -> LLMatcher:
+        """Gives a shared matcher, which the caller must copy before use. Raises SchemaError."""
+        with self._lock:
+            if lark in self._recent:
+                return self._recent[lark][0]
+        matcher = self._compile(lark)
+        # With a floor under each size, the limit on the total also limits the count.
+        size = max(len(lark), _KEPT_CHARACTERS // _KEPT_GRAMMARS)
+        with self._lock, suppress(ValueError):  # It may be larger than the whole cache.
+            self._recent[lark] = matcher, size
+        return matcher
+
     def _compile(self, lark: str) -> LLMatcher:
         check_cancelled()
-        limits = LLParserLimits(verbose_errors=False)
+        check_grammar_length(lark)
+        check_cancelled()
+        limits = LLParserLimits(max_items_in_row=MAX_ITEMS_IN_ROW, verbose_errors=False)
         matcher = LLMatcher(self.vocabulary().trie, lark, log_level=0, limits=limits)
         if matcher.is_error():
             raise schema_error(matcher.get_error())
@@ -56,7 +77,8 @@ class Compiler:
 
 
 def schema_error(report: str) -> SchemaError:
-    """Keeps the cause from llguidance's report, which goes on with an excerpt of the grammar."""
+    """Keeps the cause from cachetools import LRUCache
+    from llguidance's report, which goes on with an excerpt of the grammar."""
     first, *rest = report.splitlines()
     details = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
     return SchemaError(" ".join([first.rpartition("compile JSON schema: ")[2], *details[:1]]))

@@ -11,6 +11,7 @@ from ds4.chat.grammar.compiler import Compiler, schema_error
 from ds4.chat.grammar.constraint import Rules
 from ds4.chat.grammar.inputs import InputRule
 from ds4.chat.grammar.lark import Grammar, Schema, SchemaError, Slot, input_text, quote
+from ds4.chat.grammar.limits import GrammarBudget, check_grammar_length
 from ds4.chat.grammar.masks import Mask, token_mask
 from ds4.chat.grammar.simplify import candidates
 from ds4.chat.output.markers import reply_markers
@@ -45,6 +46,10 @@ class RuleMaker:
         stops = [token.id for token in stop_ids.tokens]
         self._compiler = Compiler(tokenizer, controls, stops, vocabulary)
 
+    def build_token_trie(self) -> None:
+        if self._stop_ids.tokens:
+            self._compiler.vocabulary()
+
     def make(
         self, chat: Chat, rendering: Rendering, opening: Opening, *, single_call: bool
     ) -> Rules | None:
@@ -56,12 +61,13 @@ class RuleMaker:
         if rendering.banned_token is not None:
             banned.append(rendering.banned_token)
 
-        grammar = Grammar()
+        grammar, budget = Grammar(), GrammarBudget()
         calls = answer = reply = None
         options: list[str] = []
         inputs: list[InputRule] = []
         if chat.schema is not None and not required:
             try:
+                budget.add_schema(chat.schema)
                 schema = _first_enforceable(
                     candidates(chat.schema, strict=chat.strict_schema), Grammar.json
                 )
@@ -77,7 +83,7 @@ class RuleMaker:
         bound = any(tool.strict or (tool.grammar and has_grammar) for tool in chat.tools)
         if rendering.may_call and (demands or bound):
             tools = [tool for tool in chat.tools if choice.name in (None, tool.name)]
-            rules = [self._call_rule(grammar, tool, required, inputs) for tool in tools]
+            rules = [self._call_rule(grammar, tool, required, inputs, budget) for tool in tools]
             rule = self._format.calls_rule(grammar, rules, single=single_call)
             calls = self._compiler.compile(grammar.text(rule))
             options.append(rule)
@@ -115,7 +121,12 @@ class RuleMaker:
         return self._compiler.compile(grammar.text(first)), answer
 
     def _call_rule(
-        self, grammar: Grammar, tool: Tool, required: bool, inputs: list[InputRule]
+        self,
+        grammar: Grammar,
+        tool: Tool,
+        required: bool,
+        inputs: list[InputRule],
+        budget: GrammarBudget,
     ) -> str:
         """The rule for a call of `tool`. If the tool has a grammar, that is added to `inputs`."""
 
@@ -124,6 +135,7 @@ class RuleMaker:
 
         try:
             if tool.grammar is not None:
+                budget.add_input_grammar(tool.grammar.definition)
                 slots = self._compiler.vocabulary().slots
                 if len(inputs) == len(slots):
                     raise RequestError(f"at most {len(slots)} tools can have a grammar", "tools")
@@ -136,6 +148,7 @@ class RuleMaker:
                 return rule
             if not (tool.strict or required):
                 return build(grammar, _ANY_OBJECT)
+            budget.add_schema(tool.parameters or {})
             schemas = candidates(tool.parameters or {"properties": {}}, strict=tool.strict)
             return build(grammar, _first_enforceable(schemas, build))
         except SchemaError as error:
@@ -156,9 +169,11 @@ def _first_enforceable(
     failure = SchemaError("there is no schema")
     for schema in schemas:
         check_cancelled()
+        check_cancelled()
         try:
             trial = Grammar()
-            if not (report := LLMatcher.validate_grammar(trial.text(build(trial, schema)))):
+            check_grammar_length(lark := trial.text(build(trial, schema)))
+            if not (report := LLMatcher.validate_grammar(lark)):
                 return schema
             failure = schema_error(report)
         except SchemaError as error:

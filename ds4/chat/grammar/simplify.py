@@ -53,6 +53,22 @@ def candidates(schema: Schema, *, strict: bool) -> Iterator[Schema]:
             yield schema
 
 
+def subschemas(schema: Any) -> Iterator[Schema]:
+    """`schema` and every schema inside it that can be enforced, in no fixed order."""
+    pending = [schema]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, list):
+            pending += node
+        elif isinstance(node, bool):
+            yield {}
+        elif isinstance(node, Mapping):
+            yield node
+            pending += (node[key] for key in _HOLD_SCHEMAS if node.get(key))
+            for key in _NAME_SCHEMAS:
+                pending += named.values() if isinstance(named := node.get(key), Mapping) else ()
+
+
 def _each_node(schema: Any, rewrite: Callable[[Node], None]) -> Any:
     """A copy, in which `rewrite` has changed every subschema."""
     if isinstance(schema, list):
@@ -66,6 +82,7 @@ def _each_node(schema: Any, rewrite: Callable[[Node], None]) -> Any:
             node[key] = _each_node(value, rewrite)
         elif key in _NAME_SCHEMAS and isinstance(value, Mapping):
             node[key] = {name: _each_node(item, rewrite) for name, item in value.items()}
+    check_cancelled()
     rewrite(node)
     return node
 
