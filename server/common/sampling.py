@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, ClassVar
 
-from pydantic import Field, field_validator
-from pydantic_core import PydanticCustomError
+from pydantic import BeforeValidator, Field
 
 from ds4.engine.request import Sampling
-from ds4.server.common.shapes import Integer, Shape
+from ds4.server.common.shapes import Integer, Shape, expecting
 from ds4.service import checks
 from ds4.service.requests import Generation
 
@@ -15,6 +14,11 @@ from ds4.service.requests import Generation
 Penalty = Annotated[checks.Number, Field(ge=-2, le=2)]
 Factor = Annotated[checks.Factor, Field(le=100)]
 Alternatives = Annotated[Integer, Field(ge=0, le=20)]
+_TokenId = Annotated[str, Field(pattern="^[0-9]{1,9}$"), expecting("keyed by token ids")]
+Biases = Annotated[
+    dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]],
+    BeforeValidator(lambda given: {} if given == [] else given),  # llama.cpp's clients send [].
+]
 
 
 class SamplingFields(Shape):
@@ -35,17 +39,10 @@ class SamplingFields(Shape):
     repeat_penalty: Factor | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
+    logit_bias: Biases = Field(default_factory=dict)
     seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
     min_tokens: Annotated[Integer, Field(ge=0)] = 0
     ignore_eos: bool = False
-
-    @field_validator("logit_bias")
-    @classmethod
-    def _keys_are_ids(cls, bias: dict[str, float]) -> dict[str, float]:
-        if not all(key.isdecimal() and len(key) < 10 for key in bias):
-            raise PydanticCustomError("token_id", "Keys should be token ids")
-        return bias
 
     def build_generation(
         self,

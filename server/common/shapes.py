@@ -39,6 +39,8 @@ class Shape(BaseModel):
         except ValidationError as error:
             first = error.errors()[0]
             path = list(first["loc"])
+            if path[-1:] == ["[key]"]:
+                del path[-2:]
             if first["type"] == "refused":
                 path.append(first["ctx"]["field"])
             problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]

@@ -153,6 +153,7 @@ ODD = {
     "nulls": {"json": {"messages": [{**HELLO[0], "name": None}], **dict.fromkeys(NULLS)}},
     "unknown fields": {"json": {"messages": [{**HELLO[0], "x": 1}], "y": {"z": []}}},
     "neutral values": {"json": {"messages": HELLO, "mirostat": 0, "modalities": ["text"]}},
+    "an empty list of biases": {"json": {"messages": HELLO, "logit_bias": []}},
     "byte order mark": {"content": b"\xef\xbb\xbf" + PLAIN},
     "chunked upload": {"content": [PLAIN[:9], PLAIN[9:]]},
     "curl's content type": {
