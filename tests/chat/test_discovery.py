@@ -76,6 +76,14 @@ INVENTED = {
         "\n",
         "",
     ),
+    "values as Python prints them": (
+        "",
+        "<x:call>\n<function={{ name }}>\n"
+        + EACH % "<parameter={{ key }}>{{ value }}</parameter>\n"
+        + "</function>\n</x:call>",
+        "\n",
+        "",
+    ),
     "python": (
         "<calls>",
         "{{ name }}(" + EACH % "{{ key }}={{ value | tojson }}{{ ', ' if not loop.last }}" + ")",
@@ -256,6 +264,41 @@ def test_a_thinking_style_is_learned_from_the_history(markers):
     assert model.format.thinks
     message = parse(model, ask(), f"{markers[0]}Hm{markers[1]}Four")
     assert (message.reasoning, message.content) == ("Hm", "Four")
+
+
+def test_a_marker_before_each_answer_is_learned_with_the_style():
+    headed = "{{ '<|say|>' if m.role == 'assistant' and m.content }}{{ m.content }}"
+    template = invented(*INVENTED["a head"], thought=("<|muse|>", "<|done|>"))
+    model = model_for(template.replace("{{ m.content }}", headed))
+    assert model.format.prompt(ask(think=False)).text.endswith("<|muse|><|done|><|say|>")
+    message = parse(model, ask(), "<|muse|>Hm<|done|><|say|>Four")
+    assert (message.reasoning, message.content) == ("Hm", "Four")
+
+
+def test_apriels_style_is_known_by_its_words():
+    model = custom("Reason, then write [BEGIN FINAL RESPONSE].\n" + invented())
+    reply = "Here are my reasoning steps:\nHm\n[BEGIN FINAL RESPONSE]\nFour[END FINAL RESPONSE]"
+    message = parse(model, ask(), reply)
+    assert (message.reasoning, message.content) == ("Hm", "Four")
+
+
+@pytest.mark.parametrize(
+    "markers", ["<|inner_prefix|> <|inner_suffix|>", "<|START_THOUGHT|> <|END_THOUGHT|>"]
+)
+@pytest.mark.parametrize("switch", ["", "{{ 'Deliberate.' if enable_thinking }}"])
+def test_markers_in_the_vocabulary_are_read_and_a_switch_shows_that_the_model_thinks(
+    markers, switch
+):
+    model = custom(switch + invented(), replace(CHATML, unflagged=markers))
+    assert model.format.thinks == bool(switch)
+    assert parse(model, ask(), markers.replace(" ", "Hm") + "Four").reasoning == "Hm"
+
+
+def test_a_prompt_that_opens_the_thought_is_paired_with_the_vocabularys_closing_marker():
+    template = invented() + "{{ '<my_think>' if add_generation_prompt }}"
+    model = custom(template, replace(CHATML, unflagged="<my_think> </my_think>"))
+    assert model.format.thinks
+    assert parse(model, ask(), "Hm</my_think>Four").content == "Four"
 
 
 def test_a_thinking_style_is_learned_from_the_prompt():

@@ -9,17 +9,17 @@ from tests.support.templates import VENDOR_TEMPLATES, vendor_template
 TEMPLATES = {f"own {name}": text for name, text in STAND_INS.items()} | {
     file.stem: vendor_template(file.stem) for file in sorted(VENDOR_TEMPLATES.glob("*.jinja"))
 }
-FAILING = {"MiroThinker"}
 NOT_THINKING = {"LFM2.5-Instruct", "Qwen3-Coder", "Kimi-K2-Instruct", "MiMo-VL"}
 THINKING = {"Cohere2MoE", "Apertus-8B-Instruct", "Apriel-1.6-15b-Thinker-fixed", "Reka-Edge"}
 NOT_WRITTEN = {
     "LFM2-8B-A1B": "known from the model's family",
     "LFM2.5-Instruct": "known from the model's family",
+    "MiroThinker": "described by ds4",
     "meetkai-functionary-medium-v3.2": "described by ds4",
 }
 
 
-@pytest.mark.parametrize("name", [name for name in TEMPLATES if name not in FAILING])
+@pytest.mark.parametrize("name", TEMPLATES)
 def test_a_template_passes_the_sweep(name):
     result = sweep(TEMPLATES[name])
     assert not result.failures

@@ -130,17 +130,19 @@ def test_a_template_written_in_python_renders_thinks_and_calls():
 
 
 def test_another_call_format_is_read_by_mlx_lms_parser():
+    """ds4 cannot learn this one, because only some of its values are wrapped."""
     template = (
         "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.content }}"
-        "{% for c in m.tool_calls or [] %}<|tool_call_start|>[{{ c.function.name }}("
-        "{% for k, v in c.function.arguments.items() %}{{ k }}={{ v | tojson }}{% endfor %}"
-        ")]<|tool_call_end|>{% endfor %}<|im_end|>{% endfor %}"
+        '{% for c in m.tool_calls or [] %}<function name="{{ c.function.name }}">'
+        '{% for k, v in c.function.arguments.items() %}<param name="{{ k }}">'
+        "{{ '<![CDATA[' ~ v ~ ']]>' if '<' in v | string else v }}</param>{% endfor %}"
+        "</function>{% endfor %}<|im_end|>{% endfor %}"
     )
-    like = Vendor(None, "<|im_end|>", "<|im_start|> <|tool_call_start|> <|tool_call_end|>")
+    like = Vendor(None, "<|im_end|>", "<|im_start|>")
     model, chat = custom(template, like), ask(tools=TOOLS)
-    text = '<|tool_call_start|>[get_weather(city="Oslo")]<|tool_call_end|>'
+    text = '<function name="get_weather"><param name="city"><![CDATA[<Oslo>]]></param></function>'
     turn = parse(model, chat, text)
-    assert meaning(turn) == [("get_weather", {"city": "Oslo"})]
+    assert meaning(turn) == [("get_weather", {"city": "<Oslo>"})]
     assert [stop.text for stop in model.format.stop_ids.tokens] == ["<|im_end|>"]
     assert text in model.format.prompt(extend(chat, turn, *results(turn))).text
     with pytest.raises(RequestError, match="cannot be constrained"):

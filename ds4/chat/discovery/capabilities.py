@@ -52,5 +52,5 @@ def learn_capabilities(
 def _answer_lead(template: Template) -> str:
     prompt = template.probe([probes.user()])
     turn = template.probe([probes.user(), {"role": "assistant", "content": probes.ANSWER}])
-    lead = turn.partition(probes.ANSWER)[0].removeprefix(prompt)
-    return lead if prompt and re.fullmatch(r"\w+\n", lead) else ""
+    lead = re.match(rf"{re.escape(prompt)}(\w+\n){probes.ANSWER}", turn)
+    return lead[1] if prompt and lead else ""

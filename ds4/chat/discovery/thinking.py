@@ -45,7 +45,9 @@ def find_thinker(template: Template, tokenizer: Tokenizer) -> Thinker:
     rendered = on + off + turn + between(loop, probes.QUESTION, probes.RESULT)
     plain = Thinker(efforts=_efforts(template), has_switch=on != off)
 
-    for style in (*_KNOWN_STYLES, *_style_in_history(template, turn), *_paired_tags(rendered)):
+    added = tokenizer.added
+    paired = list(_paired_tags(" ".join([rendered, template.source, *added])))
+    for style in (*_KNOWN_STYLES, *_style_in_history(template, turn), *paired):
         if _mentions(rendered, style):
             closing = re.search(rf"(\s*{re.escape(style.close)}\s*){probes.ANSWER}", turn)
             opens = on.rstrip().endswith(style.open)
@@ -55,8 +57,7 @@ def find_thinker(template: Template, tokenizer: Tokenizer) -> Thinker:
                 thinks=True,
                 prompt_opener=on[on.rfind(style.open) :] if opens else "",
             )
-    added = tokenizer.added
-    for style in (*_KNOWN_STYLES, *_paired_tags(template.source + " ".join(added))):
+    for style in (*_KNOWN_STYLES, *paired):
         in_source = _mentions(template.source, style)
         if in_source or (style.open in added and style.close in added):
             by_name = in_source and _THINKING_NAME.search(tokenizer.model_name) is not None
