@@ -37,6 +37,7 @@ PARAMETERS = [
     {"type": ["string", "null"], "description": None},
     {"oneOf": [{"type": "integer", "default": 3}, {"type": "object"}], "default": 3},
     {"type": "array", "items": [{"type": "string"}]},
+    {"type": "object", "properties": {"home": {"type": "string"}}},
     {"$ref": "#"},
     True,
 ]

@@ -139,7 +139,7 @@ def _with_plain_schema(tool: Tool) -> Tool:
     return replace(tool, description=_quoting(tool.description, rest), parameters=parameters)
 
 
-def _plain_parameter(schema: object) -> dict[str, str]:
+def _plain_parameter(schema: object) -> dict[str, Any]:
     rest = dict(schema) if isinstance(schema, Mapping) else {}
     description = str(rest.pop("description", None) or "")
     kind = rest.get("type")
@@ -151,7 +151,9 @@ def _plain_parameter(schema: object) -> dict[str, str]:
         choices = rest.get("enum")
         example = choices[0] if isinstance(choices, list) and choices else rest.get("default")
         kind = _JSON_TYPES.get(type(example), "string")
-    return {"type": str(kind), "description": _quoting(description, rest)}
+    # Command R's template reads this member of every object.
+    members = {"additionalProperties": True} if kind == "object" else {}
+    return {"type": str(kind), "description": _quoting(description, rest), **members}
 
 
 def _quoting(description: str, schema: Mapping[str, Any]) -> str:
