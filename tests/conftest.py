@@ -30,6 +30,12 @@ def pytest_configure(config):
     _use_new_cache_folder(config)
 
 
+def pytest_report_header():
+    from tests.support.templates import VENDOR_TEMPLATES
+
+    return f"chat templates: {VENDOR_TEMPLATES if VENDOR_TEMPLATES.is_dir() else 'only our own'}"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     # A hook, because an autouse fixture would run after the module's and the session's.

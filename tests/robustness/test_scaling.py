@@ -15,8 +15,9 @@ from tests.chat.vendors import CALLERS, vendor
 from tests.robustness.work import RENDERED, TEMPLATE, TOKENIZED, Meter, superlinear
 from tests.server.deployment import deploy
 from tests.support.asking import ask, ask_all, chat_request
+from tests.support.templates import VENDOR_TEMPLATES
 
-QUADRATIC_TEMPLATES = ("gemma4", "v3.2")
+QUADRATIC_TEMPLATES = ("gemma4", "v3.2") if VENDOR_TEMPLATES.is_dir() else ()
 """These loop over the messages for each message. ds4 runs a template as its vendor wrote it."""
 
 
@@ -100,7 +101,7 @@ def test_many_conversations_on_disk(model, meter, tmp_path):
             store(service, stored)
         with meter.counting() as work, closing(start(settings)) as service:
             assert ask(service, words(stored.start, 40)).started.cached_tokens > 40
-        works.append(Counter({k: n for k, n in work.items() if k.startswith("checkpoints/")}))
+        works.append(Counter({k: n for k, n in work.items() if k.startswith("cache/")}))
     assert works[1].total() > 2 * works[0].total()
     assert not superlinear(*works)
 

@@ -22,8 +22,11 @@ from pathlib import Path
 
 import pytest
 
-_BESIDE_THE_CLONE = Path(__file__).resolve().parents[3] / "shared" / "templates"
-VENDOR_TEMPLATES = Path(os.environ.get("DS4_TEST_TEMPLATES") or _BESIDE_THE_CLONE)
+# A worktree or a nested clone has the folder further up than right beside it.
+_PLACES = [parent / "shared" / "templates" for parent in Path(__file__).resolve().parents[3:]]
+VENDOR_TEMPLATES = Path(
+    os.environ.get("DS4_TEST_TEMPLATES") or next(filter(Path.is_dir, _PLACES), _PLACES[0])
+)
 
 
 @dataclass(frozen=True)

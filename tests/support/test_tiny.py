@@ -11,7 +11,13 @@ from mlx_lm.models.cache import make_prompt_cache
 from tests.support.architectures import ARCHITECTURES
 from tests.support.reference import cold_distributions, cold_logprobs, load_model
 from tests.support.script import Script
-from tests.support.templates import MODEL_OPENS, PROMPT_OPENS, Template, shared_template
+from tests.support.templates import (
+    MODEL_OPENS,
+    PROMPT_OPENS,
+    Template,
+    own_template,
+    vendor_template,
+)
 
 USER = {"role": "user", "content": "Hello"}
 THOUGHT, ANSWER = Script().thought_text, Script().answer_text
@@ -137,7 +143,8 @@ def test_ordinary_text_is_one_token_a_byte(tiny_model):
 
 
 def test_a_vendors_template(tiny_model):
-    model = tiny_model(template=Template(shared_template("Qwen3.5-4B")))
+    ours = own_template("chatml", calls="xml", thinking_style="prompt opens")
+    model = tiny_model(template=Template(vendor_template("Qwen3.5-4B") or ours))
     assert chat(model, [USER]) == f"{THOUGHT}</think>\n\n{ANSWER}<|im_end|>"
 
 
