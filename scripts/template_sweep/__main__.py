@@ -1,6 +1,7 @@
-"""Prints the sweep's table in Markdown, and the reason for each failure."""
+"""Prints the sweep's table in Markdown, and the reason for each failure. Exits 1 on a failure."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from scripts.template_sweep.checks import CHECKS, Result, sweep
@@ -14,7 +15,7 @@ _ORIGINS = {
 }
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m scripts.template_sweep", description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=VENDOR_TEMPLATES)
     folder = parser.parse_args().folder
@@ -23,10 +24,13 @@ def main() -> None:
         parser.error(f"{folder} holds no .jinja file")
     results = {file.stem: sweep(file.read_text(encoding="utf-8")) for file in files}
 
-    print("| Template | Thinking | A call starts with | Format from | Loop cache | Fails |")
-    print("| --- " * 6 + "|")
+    rows: dict[tuple[str, ...], list[str]] = {}
     for name, result in results.items():
-        print(f"| {' | '.join([name, *_cells(result)])} |")
+        rows.setdefault(_cells(result), []).append(name)
+    print("| Templates | Thinking | A call | Format | Loop | Fails |")
+    print("| --- " * 6 + "|")
+    for cells, names in rows.items():
+        print(f"| {' | '.join([', '.join(names), *cells])} |")
     print()
     for check in CHECKS:
         failed = {
@@ -35,17 +39,18 @@ def main() -> None:
         print(f"{check}: {len(results) - len(failed)} of {len(results)} pass")
         for name, reason in failed.items():
             print(f"  {name}: {reason}")
+    return any(result.failures for result in results.values())
 
 
-def _cells(result: Result) -> list[str]:
+def _cells(result: Result) -> tuple[str, ...]:
     cache = "kept" if result.keeps_loop else "rebuilt"
-    return [
+    return (
         _code(result.thinking),
         _code(result.calls),
         _ORIGINS.get(result.origin, ""),
         "" if "tool loop" in result.failures else cache,
         ", ".join(result.failures),
-    ]
+    )
 
 
 def _code(text: str) -> str:
@@ -54,4 +59,4 @@ def _code(text: str) -> str:
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
