@@ -24,7 +24,7 @@ _ROUND_TOKENS = 4
 """What verifying a draft gives: three of its tokens, and the model's own next one."""
 
 _SETTLING_TOKENS = 4
-_STEPS = {Mode.COUNT: 3, Mode.TIME: 12}
+_STEPS = {Mode.COUNT: 3, Mode.TIME: 24}
 
 Readings = list[Counter[str]]
 
