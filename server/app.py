@@ -70,6 +70,7 @@ def create_app(gateway: Gateway, access: Access) -> ASGIApp:
         "/api/chat": partial(ollama.chat, gateway, CallIds()),
         "/api/generate": partial(ollama.generate, gateway),
     }
+    show = _Prepared(gateway.intake, partial(ollama_models.show, gateway), needs_body=False)
     app = Starlette(
         routes=[
             *(Route(path, handler, methods=["GET"]) for path, handler in gets.items()),
@@ -77,7 +78,7 @@ def create_app(gateway: Gateway, access: Access) -> ASGIApp:
                 Route(path, _Prepared(gateway.intake, endpoint), methods=["POST"])
                 for path, endpoint in posts.items()
             ),
-            Route("/api/show", partial(ollama_models.show, gateway), methods=["POST"]),
+            Route("/api/show", show, methods=["POST"]),
             Route("/v1/responses/{id}", partial(responses.delete, store), methods=["DELETE"]),
         ],
         exception_handlers={
@@ -96,9 +97,10 @@ class _Prepared:
 
     intake: Intake
     endpoint: Endpoint
+    needs_body: bool = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.intake.serve(self.endpoint, scope, receive, send)
+        await self.intake.serve(self.endpoint, scope, receive, send, self.needs_body)
 
 
 def _with_one_version_prefix(app: ASGIApp) -> ASGIApp:

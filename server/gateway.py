@@ -3,22 +3,28 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ds4.server.common.encoder import Encoder
+from ds4.server.common.keep_alive import read_keep_alive
 from ds4.server.http.delivery import Connection, Streamed, Whole
 from ds4.server.http.errors import BusyError, ShutdownError
 from ds4.server.http.event_queue import BATCH_EVENTS, EventQueue
 from ds4.server.http.intake import Intake, RunningResponse, until_disconnect
 from ds4.server.http.limits import MAX_BACKLOG, MAX_OPEN_REPLIES, MAX_STALL_SECONDS
-from ds4.server.http.wire import Frame
+from ds4.server.http.wire import Frame, Json, json_response
+from ds4.server.leases import AwaitingModel, Leased
 from ds4.server.metrics import Metrics
 from ds4.service.events import Event, Failed, Finished, PromptScored
+from ds4.service.models.catalogue import Kind, LocalModel
+from ds4.service.models.registry import Registry
+from ds4.service.models.slot import Loaded
 from ds4.service.requests import ChatRequest, CompletionRequest
 from ds4.service.service import Service
 
@@ -27,22 +33,86 @@ logger = logging.getLogger(__name__)
 KEEP_ALIVE_SECONDS = 5.0
 
 
+@dataclass(frozen=True)
+class Target:
+    """The model that will answer a request. It may not be loaded yet."""
+
+    model: LocalModel
+    keep_seconds: float | None
+    """How long the request asks for it to stay loaded afterwards."""
+
+    @property
+    def name(self) -> str:
+        return self.model.name
+
+
 class Gateway:
-    def __init__(self, service: Service, keep_alive: float = KEEP_ALIVE_SECONDS) -> None:
-        self.service = service
+    """All its methods but `interrupt` may block, so they are for endpoints, on worker threads."""
+
+    def __init__(self, models: Registry, keep_alive: float = KEEP_ALIVE_SECONDS) -> None:
+        self.models = models
         self.keep_alive = keep_alive
         self.intake = Intake()
-        self.metrics = Metrics(service, self.intake)
+        self.metrics = Metrics(models, self.intake)
         self._lock = threading.Lock()
         self._open: dict[EventQueue, int] = {}
         """Each open response, with its number of replies."""
 
+    def target(self, raw: Json, kind: Kind | None = "chat") -> Target:
+        name = raw.get("model")
+        model = self.models.resolve(name if isinstance(name, str) else "", kind)
+        return Target(model, read_keep_alive(raw.get("keep_alive")))
+
+    def with_model(
+        self,
+        target: Target,
+        answer: Callable[[Loaded], Response],
+        encoder: Encoder | None = None,
+        stream: bool = False,
+    ) -> Response:
+        """Calls `answer` once the model is loaded, and keeps it so until the response has ended.
+
+        `encoder` writes the keep-alives during a load. `answer` must not ask for a model again.
+        """
+        lease = self.models.acquire(target.model, target.keep_seconds)
+        if lease.ready.done():
+            try:
+                return Leased(lease, answer(lease.ready.result()))
+            except BaseException:
+                lease.release()
+                raise
+        delivery = None
+        if encoder:
+            delivery = partial(Streamed if stream else Whole, encoder, keep_alive=self.keep_alive)
+        return AwaitingModel(lease, lambda: answer(lease.ready.result()), delivery, self.keep_alive)
+
+    def with_chat_model(self, raw: Json, answer: Callable[[Service], Json]) -> Response:
+        """For a route that only asks the model something, such as how it tokenizes."""
+        return self.with_model(self.target(raw), lambda service: json_response(answer(service)))
+
     def respond(
-        self, encoder: Encoder, *requests: ChatRequest | CompletionRequest, stream: bool
+        self,
+        target: Target,
+        encoder: Encoder,
+        *requests: ChatRequest | CompletionRequest,
+        stream: bool,
+    ) -> Response:
+        """`submit`, once the model is loaded."""
+
+        def answer(service: Service) -> Response:
+            return self.submit(service, encoder, *requests, stream=stream)
+
+        return self.with_model(target, answer, encoder, stream)
+
+    def submit(
+        self,
+        service: Service,
+        encoder: Encoder,
+        *requests: ChatRequest | CompletionRequest,
+        stream: bool,
     ) -> Response:
         """Submits the requests, and returns the response that relays their events.
 
-        It blocks while they are prepared, so it is for endpoints, which run on worker threads.
         Choices are numbered from 0 across all the requests, in order.
         """
         events, replies = EventQueue(eager=stream), 0
@@ -50,7 +120,7 @@ class Gateway:
             self._add_open(events, sum(request.generation.n for request in requests))
             cleanup.callback(self._remove_open, events)
             for request in requests:
-                handle = self.service.submit(request, partial(events.put, first_choice=replies))
+                handle = service.submit(request, partial(events.put, first_choice=replies))
                 # Closing starts the turn's cache work, so it must follow the last byte.
                 cleanup.callback(handle.close)
                 replies += request.generation.n

@@ -11,10 +11,11 @@ from ds4.server.http.wire import json_response
 
 
 async def health(gateway: Gateway, access: Access, request: Request) -> Response:
-    status = gateway.service.status()
+    status = gateway.models.status()
     body = {
         "status": "ok" if status.healthy else "unhealthy",
-        "model": gateway.service.info.name,
+        "model": gateway.models.default.name,
+        "models": {each.model.name: each.state for each in gateway.models.resident()},
         "stalled_seconds": status.stalled_seconds,
         "requests": {"running": status.running, "waiting": status.waiting},
         "intake": asdict(gateway.intake.status()),

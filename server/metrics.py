@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ds4.server.http.intake import Intake
 from ds4.service.events import Event, Failed, Finished, Started
-from ds4.service.service import Service
+from ds4.service.models.registry import Registry
 
 _WAITS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _TOKEN_GAPS = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1)
@@ -46,9 +46,9 @@ _COUNTERS = {
 
 
 class Metrics:
-    def __init__(self, service: Service, intake: Intake) -> None:
+    def __init__(self, models: Registry, intake: Intake) -> None:
         self._registry = registry = CollectorRegistry()
-        registry.register(_StatusCollector(service, intake))
+        registry.register(_StatusCollector(models, intake))
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"ds4_{name}", meaning, labels, registry=registry)
@@ -112,14 +112,18 @@ class Metrics:
 
 
 class _StatusCollector(Collector):
-    def __init__(self, service: Service, intake: Intake) -> None:
-        self._service, self._intake = service, intake
+    def __init__(self, models: Registry, intake: Intake) -> None:
+        self._models, self._intake = models, intake
 
     def collect(self) -> Iterator[Metric]:
-        status = self._service.status()
+        status = self._models.status()
         for field, (name, meaning) in _GAUGES.items():
             if (value := getattr(status, field)) is not None:
                 yield GaugeMetricFamily(f"ds4_{name}", meaning, value)
+        loaded = GaugeMetricFamily("ds4_model_loaded", "1 for each loaded model", labels=["model"])
+        for listing in self._models.resident():
+            loaded.add_metric([listing.model.name], listing.state == "loaded")
+        yield loaded
         intake = self._intake.status()
         for field, meaning in _INTAKE_GAUGES.items():
             yield GaugeMetricFamily(f"ds4_intake_{field}", meaning, getattr(intake, field))

@@ -14,6 +14,7 @@ from ds4.server.app import create_app
 from ds4.server.gateway import Gateway
 from ds4.server.http.access import Access, is_loopback
 from ds4.server.http.protocol import BoundedProtocol
+from ds4.service.models.registry import Registry
 from ds4.service.service import Service
 
 logger = logging.getLogger(__name__)
@@ -51,16 +52,18 @@ def url_of(sock: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def serve(service: Service, sock: socket.socket, access: Access) -> None:
+def serve(models: Registry, sock: socket.socket, access: Access) -> None:
     """Serve until SIGINT, SIGTERM or SIGHUP, then let open responses drain, and return."""
     # Building the trie stops every other thread for most of a second, so no request may wait
     # for it. A full collection does the same while it walks all that start-up has left.
-    service.chat_format.build_token_trie()
+    for listing in models.resident():
+        if isinstance(listing.loaded, Service):
+            listing.loaded.chat_format.build_token_trie()
     gc.freeze()
-    server = Server(Gateway(service), access)
+    server = Server(Gateway(models), access)
     # uvicorn raises the signal again once it has stopped. These handlers absorb it.
     with on_signals((signal.SIGINT, *STOP_SIGNALS), server.handle_exit):
-        logger.info("Serving %s at %s", service.info.name, url_of(sock))
+        logger.info("Serving %s at %s", models.default.name, url_of(sock))
         if access.key is None and not is_loopback(sock.getsockname()[0]):
             logger.warning("Anyone who can reach this address can use the model: set --api-key")
         server.run([sock])

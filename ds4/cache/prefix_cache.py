@@ -214,6 +214,21 @@ class PrefixCache:
             rebuilt_tokens_wasted=self._store.prefetched_wasted,
         )
 
+    def trim_disk(self) -> None:
+        """Get back within the disk's limit, which the process's loaded models share."""
+        if self._disk:
+            self._disk.trim()
+
+    def suspend(self) -> None:
+        """The model will be loaded again, so have `close` write the short chats too."""
+        if self._disk:
+            self._disk.save_short_prefixes()
+
+    def resume(self) -> None:
+        """The model was suspended before, so look on disk for short chats too."""
+        if self._disk:
+            self._disk.read_short_prefixes()
+
     def close(self) -> None:
         """Write to disk whatever is not there yet."""
         if self._disk:

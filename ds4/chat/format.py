@@ -63,14 +63,14 @@ class ChatFormat:
         call_ending = tools.ending
         for stop in self.stop_ids.tokens:
             call_ending = call_ending.partition(stop.text)[0] if stop.text else call_ending
-        self._memory = CallMemory(tokenizer, escaper)
+        self.call_memory = CallMemory(tokenizer, escaper)
         renderer = Renderer(
             template,
             thinker,
             capabilities,
             Repairs(template, capabilities),
             escaper,
-            self._memory,
+            self.call_memory,
             call_token,
             call_ending,
         )
@@ -155,14 +155,14 @@ class ChatFormat:
         self, prompt: Prompt, stop: Sequence[str], *, ignore_eos: bool = False
     ) -> ReplyParser:
         controls = None if ignore_eos else self._controls
-        return ReplyParser(self._tokenizer, prompt.plan, stop, self._memory, controls)
+        return ReplyParser(self._tokenizer, prompt.plan, stop, self.call_memory, controls)
 
     def build_token_trie(self) -> None:
         """Does now what the first grammar would otherwise do, which stops every other thread."""
         self._rules.build_token_trie()
 
     def raw_parser(self, stop: Sequence[str]) -> ReplyParser:
-        return ReplyParser(self._tokenizer, ReplyPlan(), stop, self._memory)
+        return ReplyParser(self._tokenizer, ReplyPlan(), stop, self.call_memory)
 
     def token_bytes(self, id: int) -> bytes:
         return self._tokenizer.token_bytes(id)

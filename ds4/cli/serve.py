@@ -42,9 +42,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise Ds4Error("--parallel needs two or more ranks, started with mlx.launch")
         # Imported late, so that --help and a taken port answer at once.
         from ds4.server.run import listen, serve
+        from ds4.service.models.registry import Registry
 
         with listen(arguments.host, arguments.port) as sock, running(settings) as service:
-            serve(service, sock, access)
+            serve(Registry.of(service), sock, access)
 
 
 if __name__ == "__main__":

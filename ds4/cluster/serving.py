@@ -18,6 +18,7 @@ from ds4.errors import Ds4Error
 from ds4.interrupts import always_closing
 from ds4.server.http.access import Access
 from ds4.server.run import listen, serve
+from ds4.service.models.registry import Registry
 from ds4.service.startup import start
 from ds4.settings import Parallel, Settings
 
@@ -65,7 +66,7 @@ def _lead(
         service = start(settings, leader)
         with sock, always_closing(service.close):
             _watch(link, settings.step_timeout, lambda: os.kill(os.getpid(), signal.SIGTERM))
-            serve(service, sock, access)
+            serve(Registry.of(service), sock, access)
             if link.broken.is_set():
                 _abandon(link.failure)
             deadline.start()

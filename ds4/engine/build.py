@@ -41,7 +41,7 @@ def build_loop(
     runner = model.runner
     drafters = load_drafters(source, runner, settings)
     weight_bytes = model.weight_bytes + sum(drafter.weight_bytes for drafter in drafters)
-    allowance = memory.draw(most_bytes, weight_bytes, settings)
+    allowance = memory.draw(most_bytes, weight_bytes, settings, host.shares_memory)
     budget = Budget(allowance, runner.footprint, sum(d.sequence_bytes for d in drafters))
     context = budget.context(settings.context, source.context)
     log.info(

@@ -105,14 +105,18 @@ class Engine:
         job = Rebuild(sequence.number, prompt, ModelInput.copy_of(prefix), set(marks), keeps_reply)
         self._mail.put(lambda loop: loop.cache.prefetch(job))
 
-    def wait_until_idle(self) -> None:
+    def post(self, message: Message) -> None:
+        """Has the engine thread call `message` between two steps."""
+        self._mail.put(message)
+
+    def wait_until_idle(self, most_seconds: float | None = None) -> None:
         """Returns once no request or background work is left."""
         idle = threading.Event()
         with self._lock:
             if self._closed.is_set():
                 return
             self._mail.put(lambda loop: self._idle_waiters.append(idle))
-        idle.wait()
+        idle.wait(most_seconds)
 
     def status(self) -> Status:
         began = self._step_began

@@ -18,6 +18,9 @@ Message = TypeVar("Message")
 class Host:
     """All methods but `find` run on the MLX thread."""
 
+    shares_memory = False
+    """Whether `memory_mb` is the budget of all the process's models, as it is in a server."""
+
     def find(self, settings: Settings) -> ModelSource:
         budget = memory_budget(settings)
         return find_model(settings.model, settings.trust_remote_code, budget_bytes=budget)

@@ -49,8 +49,9 @@ class StepLoop:
             log.info("The system is short of memory: gave up %.0f MB of checkpoints", freed / MB)
 
     def fit_budget(self) -> None:
-        """Another model of this process has loaded or closed, which changes this one's budget."""
+        """Give way to the process's other models, with which this one shares memory and disk."""
         self.cache.shrink(self.budget.cache_bytes - self.status().live_bytes)
+        self.cache.trim_disk()
 
     def close(self) -> None:
         """Fail the requests that are left, and save the cache."""

@@ -21,7 +21,7 @@ class Allowance:
     """What it may take while no other model is loaded."""
     weight_bytes: int
     fixed: bool
-    """Whether the user set `most_bytes`, in which case other models do not lower it."""
+    """Whether `most_bytes` was set for this model alone, so that others do not lower it."""
     wired: bool
 
     @property
@@ -53,12 +53,15 @@ def check_fit(name: str, weight_bytes: int, budget_bytes: int | None) -> None:
         )
 
 
-def draw(most_bytes: int, weight_bytes: int, settings: Settings) -> Allowance:
-    """Enters the calling thread's model. It is never refused for what other models hold."""
+def draw(most_bytes: int, weight_bytes: int, settings: Settings, shared: bool = False) -> Allowance:
+    """Enters the calling thread's model. It is never refused for what other models hold.
+
+    With `shared`, a budget that the settings give covers the process's other models too.
+    """
     allowance = Allowance(
         most_bytes=most_bytes,
         weight_bytes=weight_bytes,
-        fixed=settings.memory_mb is not None,
+        fixed=settings.memory_mb is not None and not shared,
         wired=settings.wire_memory,
     )
     with _lock:

@@ -16,6 +16,7 @@ class ModelInfo(Profile):
     """When it was loaded, in seconds since the epoch."""
     max_batch: int
     thinks: bool
+    can_infill: bool
     thinking: str
     """Whether and how the model thinks, in words."""
     tool_format: str

@@ -11,6 +11,7 @@ from typing import Protocol
 from ds4.chat.conversation import Chat, Infill
 from ds4.chat.format import ChatFormat
 from ds4.chat.prompt.plan import Prompt
+from ds4.chat.prompt.replay import SampledTurn
 from ds4.engine.engine import Engine
 from ds4.engine.request import Request
 from ds4.engine.status import Status
@@ -150,10 +151,32 @@ class Service:
     def status(self) -> Status:
         return self._engine.status()
 
-    def wait_until_idle(self) -> None:
-        """Returns once the closed requests' background work is done and none is running."""
-        self._engine.wait_until_idle()
-        self._follow_ups.submit(self._engine.wait_until_idle).result()
+    def wait_until_idle(self, most_seconds: float | None = None) -> None:
+        """Returns once the closed requests' background work is done and none is running.
+
+        `most_seconds` bounds each of two waits: for the requests, and for the work after them.
+        """
+        self._engine.wait_until_idle(most_seconds)
+        self._follow_ups.submit(self._engine.wait_until_idle, most_seconds).result()
+
+    def fit_budget(self) -> None:
+        """Gives up the memory and disk space that other loaded models have taken. Never blocks."""
+        self._engine.post(lambda loop: loop.fit_budget())
+
+    def suspend(self, most_seconds: float) -> list[SampledTurn]:
+        """Finishes the queued rebuilds, writes every chat to disk however short, and closes.
+
+        Returns the remembered tool calls, for `resume` on the same model's next service.
+        """
+        self.wait_until_idle(most_seconds)
+        self._engine.post(lambda loop: loop.cache.suspend())
+        self.close()
+        return self._chats.call_memory.turns()
+
+    def resume(self, calls: list[SampledTurn]) -> None:
+        self._engine.post(lambda loop: loop.cache.resume())
+        for turn in calls:
+            self._chats.call_memory.remember(turn)
 
     def close(self) -> None:
         self._engine.close()

@@ -75,6 +75,7 @@ def _describe(
         created=int(time.time()),
         max_batch=max_batch,
         thinks=chats.thinks,
+        can_infill=chats.can_infill,
         thinking=chats.thinker.summary,
         tool_format=chats.capabilities.tools.summary,
         stop_tokens=chats.stop_ids.tokens,

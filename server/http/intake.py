@@ -9,11 +9,11 @@ import asyncio
 import threading
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -39,6 +39,22 @@ class RunningResponse(Response, ABC):
         """Called once, after the last byte or in place of sending any."""
 
 
+class DeferredResponse(RunningResponse):
+    """The rest of its preparation must wait for something, and holds no thread meanwhile."""
+
+    ready: Future[Any]
+
+    @abstractmethod
+    def prepare(self) -> Response:
+        """Called on a worker thread once `ready` is done, as an endpoint is."""
+
+    @abstractmethod
+    async def deliver(
+        self, prepared: Awaitable[Response], scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """Awaits the result of `prepare`, and sends it."""
+
+
 @dataclass(frozen=True)
 class IntakeStatus:
     uploading: int
@@ -57,6 +73,7 @@ class _Job:
     body: bytearray = field(default_factory=bytearray)
     weight_bytes: int = 0
     prepared: asyncio.Future[Response] | None = None
+    deferred: DeferredResponse | None = None
     cancelled: threading.Event = field(default_factory=threading.Event)
 
     def end(self, cause: type[Exception]) -> None:
@@ -95,14 +112,24 @@ class Intake:
         for pool in self._pools.values():
             await asyncio.to_thread(pool.shutdown)
 
-    async def serve(self, endpoint: Endpoint, scope: Scope, receive: Receive, send: Send) -> None:
+    async def serve(
+        self, endpoint: Endpoint, scope: Scope, receive: Receive, send: Send, needs_body: bool
+    ) -> None:
         """Answers one request. Raises Ds4Error or ClientDisconnect if it is never prepared."""
         job = _Job(asyncio.get_running_loop().create_future())
         self._jobs.add(job)
         try:
             await self._upload(job, Request(scope, receive))
-            response = await self._await_response(job, endpoint, scope["path"], receive)
-            await response(scope, receive, send)
+            if not (job.body or needs_body):
+                job.body += b"{}"
+            prepare = partial(self._await_response, job, scope["path"], receive)
+            response = await prepare(lambda: endpoint(parse_body(job.body)))
+            if isinstance(response, DeferredResponse):
+                job.prepared, job.deferred = None, response
+                prepared = prepare(response.prepare, after=response.ready)
+                await response.deliver(prepared, scope, receive, send)
+            else:
+                await response(scope, receive, send)
         finally:
             job.cancelled.set()
             if job.prepared is None or job.prepared.done():
@@ -117,22 +144,27 @@ class Intake:
         await receive_body(request, job.body, partial(self._charge, job))
 
     async def _await_response(
-        self, job: _Job, endpoint: Endpoint, path: str, receive: Receive
+        self,
+        job: _Job,
+        path: str,
+        receive: Receive,
+        prepare: Callable[[], Response],
+        after: Future[Any] | None = None,
     ) -> Response:
+        if after:
+            ready = asyncio.wrap_future(after)
+            ready.add_done_callback(asyncio.Future.exception)  # `prepare` reports the failure.
+            await _wait_unless_ended(job, ready, receive)
         if self._stopped:
             raise ShutdownError
         job.stage = "waiting"
         pool = next(pool for most, pool in self._pools.items() if job.weight_bytes <= most)
-        work = pool.submit(_prepare, job, endpoint, path)
+        work = pool.submit(_prepare, job, prepare, path)
         job.prepared = asyncio.wrap_future(work)
-        listener = asyncio.create_task(_end_on_disconnect(job, receive))
         try:
-            await asyncio.wait((job.prepared, job.ended), return_when=asyncio.FIRST_COMPLETED)
+            await _wait_unless_ended(job, job.prepared, receive)
         finally:
-            listener.cancel()
             work.cancel()  # This succeeds only while it waits for a thread.
-        if job.ended.done():
-            raise job.ended.result()
         job.stage = "answering"
         return job.prepared.result()
 
@@ -156,18 +188,28 @@ class Intake:
         self._held_bytes -= job.weight_bytes
         job.body.clear()  # A cancelled job stays in its pool's queue for a while.
         prepared, job.prepared = job.prepared, None
-        if prepared is None or prepared.cancelled() or prepared.exception():
-            return
-        if isinstance(response := prepared.result(), RunningResponse):
-            response.close()
+        succeeded = prepared and not (prepared.cancelled() or prepared.exception())
+        for response in (prepared.result() if prepared and succeeded else None, job.deferred):
+            if isinstance(response, RunningResponse):
+                response.close()
 
 
-def _prepare(job: _Job, endpoint: Endpoint, path: str) -> Response:
+async def _wait_unless_ended(job: _Job, awaited: asyncio.Future[Any], receive: Receive) -> None:
+    listener = asyncio.create_task(_end_on_disconnect(job, receive))
+    try:
+        await asyncio.wait((awaited, job.ended), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        listener.cancel()
+    if job.ended.done():
+        raise job.ended.result()
+
+
+def _prepare(job: _Job, prepare: Callable[[], Response], path: str) -> Response:
     job.stage = "preparing"
     try:
         with cancellable(job.cancelled):
             check_cancelled()
-            return endpoint(parse_body(job.body))
+            return prepare()
     except Ds4Error as error:
         # Left in the future, its traceback would keep the parsed body until a full collection.
         return Problem.of(error).response(path)

@@ -52,8 +52,9 @@ class InfillBody(SamplingFields):
 
 def infill(gateway: Gateway, raw: Json) -> Response:
     body = InfillBody.read(raw)
-    encoder = InfillEncoder(gateway.service.info.name, body.response_fields)
-    return gateway.respond(encoder, body.request(), stream=body.stream)
+    target = gateway.target(raw)
+    encoder = InfillEncoder(target.name, body.response_fields)
+    return gateway.respond(target, encoder, body.request(), stream=body.stream)
 
 
 class InfillEncoder(Encoder):

@@ -1,5 +1,6 @@
 """/tokenize, /detokenize, /apply-template and /props, none of which runs the model."""
 
+import asyncio
 from functools import cache
 from importlib.metadata import version
 from typing import Annotated
@@ -15,6 +16,7 @@ from ds4.server.http.body import invalid
 from ds4.server.http.limits import MAX_BODY_BYTES, MAX_VALUES
 from ds4.server.http.wire import Json, encode, json_response
 from ds4.server.openai.chat_body import ChatBody
+from ds4.service.service import Service
 
 
 class TokenizeBody(Shape):
@@ -30,7 +32,12 @@ class DetokenizeBody(Shape):
 
 
 def tokenize(gateway: Gateway, raw: Json) -> Response:
-    body, chats = TokenizeBody.read(raw), gateway.service.chat_format
+    body = TokenizeBody.read(raw)
+    return gateway.with_model(gateway.target(raw), lambda service: _tokenize(service, body))
+
+
+def _tokenize(service: Service, body: TokenizeBody) -> Response:
+    chats = service.chat_format
     ids = chats.tokenize(
         body.content, add_special=body.add_special, parse_special=body.parse_special
     )
@@ -56,21 +63,37 @@ def _piece(data: bytes) -> str | list[int]:
 
 
 def detokenize(gateway: Gateway, raw: Json) -> Response:
-    tokens, chats = DetokenizeBody.read(raw).tokens, gateway.service.chat_format
+    tokens = DetokenizeBody.read(raw).tokens
+    return gateway.with_chat_model(raw, lambda service: {"content": _spell(service, tokens)})
+
+
+def _spell(service: Service, tokens: list[int]) -> str:
+    chats = service.chat_format
     prompt = chats.token_prompt(tokens, "tokens")
     if sum(len(chats.token_bytes(id)) for id in tokens) > MAX_BODY_BYTES:
         raise invalid("tokens", f"they spell more than {MAX_BODY_BYTES >> 20} MiB of text")
-    return json_response({"content": prompt.text})
+    return prompt.text
 
 
 def apply_template(gateway: Gateway, raw: Json) -> Response:
     body = ChatBody.read(raw)
     chat = body.request(read_thinking(raw)).chat
-    return json_response({"prompt": gateway.service.prompt_text(chat)})
+    return gateway.with_chat_model(raw, lambda service: {"prompt": service.prompt_text(chat)})
 
 
 async def props(gateway: Gateway, request: Request) -> Response:
-    service = gateway.service
+    """Clients poll it, so it loads no model. Of one that is not loaded it says little."""
+    model = await asyncio.to_thread(gateway.models.resolve, request.query_params.get("model", ""))
+    listing = gateway.models.listing(model)
+    always = {
+        "default_generation_settings": {"n_ctx": listing.context},
+        "model_alias": model.name,
+        "model_path": model.name,
+        "build_info": f"ds4 {version('ds4')}",
+        "is_sleeping": listing.state != "loaded",
+    }
+    if not isinstance(service := listing.loaded, Service):
+        return json_response(always)
     info, chats, defaults = service.info, service.chat_format, service.default_generation()
     sampling, limit = defaults.sampling, defaults.max_tokens or -1
     params = {
@@ -86,10 +109,9 @@ async def props(gateway: Gateway, request: Request) -> Response:
     }
     return json_response(
         {
+            **always,
             "default_generation_settings": {"n_ctx": info.context, "params": params},
             "total_slots": info.max_batch,
-            "model_alias": info.name,
-            "model_path": info.name,
             "modalities": {"vision": False, "audio": False},
             "chat_template": chats.template.source,
             "chat_template_caps": {
@@ -100,7 +122,5 @@ async def props(gateway: Gateway, request: Request) -> Response:
             },
             "bos_token": chats.named_tokens.get("bos_token", ""),
             "eos_token": chats.named_tokens.get("eos_token", ""),
-            "build_info": f"ds4 {version('ds4')}",
-            "is_sleeping": False,
         }
     )

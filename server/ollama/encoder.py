@@ -58,9 +58,9 @@ class LinesEncoder(Encoder):
         assert self._finished is not None
         return self._line(self._finished.message, self._logprobs) | self.summary(self._finished)
 
-    def loaded(self) -> Json:
-        """The answer to an empty request, by which clients ask for a model to be loaded."""
-        return self._line(_NOTHING) | {"done": True, "done_reason": "load"}
+    def empty(self, reason: str) -> Json:
+        """The answer to an empty request, by which clients ask for a model to load or unload."""
+        return self._line(_NOTHING) | {"done": True, "done_reason": reason}
 
     def _next_line(self, message: Message) -> Json:
         logprobs, self._unsent_logprobs = self._unsent_logprobs, JsonArray()

@@ -14,8 +14,9 @@ from ds4.service.events import Finished, Scored
 
 def chat_completions(gateway: Gateway, raw: Json) -> Response:
     body = ChatBody.read(raw)
-    encoder = ChatCompletionEncoder(gateway.service.info.name, body)
-    return gateway.respond(encoder, body.request(read_thinking(raw)), stream=body.stream)
+    target = gateway.target(raw)
+    encoder = ChatCompletionEncoder(target.name, body)
+    return gateway.respond(target, encoder, body.request(read_thinking(raw)), stream=body.stream)
 
 
 class ChatCompletionEncoder(ChoicesEncoder):

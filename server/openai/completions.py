@@ -28,9 +28,16 @@ _EXPECTED = expecting("a string, a list of token ids, or a list of either")
 
 def completions(gateway: Gateway, raw: Json) -> Response:
     body = CompletionBody.read(raw)
-    echoes = _echoes(gateway.service, body) if body.echo else None
-    encoder = CompletionEncoder(gateway.service.info.name, body, echoes or [""] * len(body.prompt))
-    return gateway.respond(encoder, *body.requests(), stream=body.stream)
+    target, requests = gateway.target(raw), body.requests()
+    plain = CompletionEncoder(target.name, body, [""] * len(body.prompt))
+
+    def answer(service: Service) -> Response:
+        encoder = plain
+        if body.echo:
+            encoder = CompletionEncoder(target.name, body, _echoes(service, body))
+        return gateway.submit(service, encoder, *requests, stream=body.stream)
+
+    return gateway.with_model(target, answer, plain, body.stream)
 
 
 def _echoes(service: Service, body: "CompletionBody") -> list[str]:

@@ -1,5 +1,6 @@
-"""/v1/models: the one loaded model, under whatever name it is asked for."""
+"""/v1/models: the local models, the default first."""
 
+import asyncio
 from dataclasses import asdict
 from datetime import UTC, datetime
 
@@ -9,33 +10,63 @@ from starlette.responses import Response
 from ds4.server.gateway import Gateway
 from ds4.server.http.wire import Json, json_response
 from ds4.service.info import ModelInfo
+from ds4.service.models.registry import Listing
 
 
 async def list_models(gateway: Gateway, request: Request) -> Response:
-    info = gateway.service.info
-    names = dict.fromkeys((info.name, *info.aliases))
-    data = [_describe(info, name) for name in names]
+    data = [
+        _describe(listing, name)
+        for listing in await asyncio.to_thread(gateway.models.listings)
+        for name in dict.fromkeys((listing.model.name, *listing.model.aliases))
+    ]
     page = {"has_more": False, "first_id": data[0]["id"], "last_id": data[-1]["id"]}
     return json_response({"object": "list", "data": data, **page})
 
 
 async def get_model(gateway: Gateway, request: Request) -> Response:
-    info, asked = gateway.service.info, request.path_params["id"]
-    return json_response(_describe(info, asked if asked in info.aliases else info.name))
+    models, asked = gateway.models, request.path_params["id"]
+    model = await asyncio.to_thread(models.find, asked) or models.default
+    name = asked if asked in model.aliases else model.name
+    return json_response(_describe(models.listing(model), name))
 
 
-def _anthropic_fields(info: ModelInfo, name: str) -> Json:
+def _describe(listing: Listing, name: str) -> Json:
     """Anthropic's SDK asks for the same path, and shares only `id` with OpenAI's."""
+    model, context = listing.model, listing.context
+    return {
+        "id": name,
+        "object": "model",
+        "created": int(model.modified),
+        "owned_by": "ds4",
+        "kind": model.kind,
+        "state": listing.state,
+        "default": listing.is_default,
+        "context_length": context,
+        "architecture": model.architecture,
+        "parameters": model.parameters or None,
+        "quantization": model.quantization,
+        "weight_bytes": model.weight_bytes,
+        "calls_tools": model.kind == "chat",
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(int(model.modified), UTC).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": context and context - (model.kind == "chat"),
+        "max_tokens": context,
+        **(_found_at_load(listing.info) if listing.info else {"capabilities": None}),
+    }
+
+
+def _found_at_load(info: ModelInfo) -> Json:
     yes, no, thinks = ({"supported": able} for able in (True, False, info.thinks))
     lacking = ("async_tools", "batch", "citations", "code_execution", "context_management")
     modes = {"adaptive": thinks, "enabled": thinks, "disabled": yes, "between_tools": no}
     return {
-        "type": "model",
-        "display_name": name,
-        "created_at": datetime.fromtimestamp(info.created, UTC).isoformat(),
-        "lifecycle": "active",
-        "max_input_tokens": info.context - 1,
-        "max_tokens": info.context,
+        "vocabulary": info.vocabulary,
+        "thinks": info.thinks,
+        "kernels": info.kernels,
+        "stop_tokens": [asdict(token) for token in info.stop_tokens],
+        "stop_warnings": info.stop_warnings,
         "capabilities": {
             **dict.fromkeys((*lacking, "image_input", "pdf_input"), no),
             "effort": thinks | dict.fromkeys(("low", "medium", "high", "xhigh", "max"), thinks),
@@ -43,25 +74,4 @@ def _anthropic_fields(info: ModelInfo, name: str) -> Json:
             "structured_outputs": yes,
             "thinking": thinks | {"types": modes},
         },
-    }
-
-
-def _describe(info: ModelInfo, name: str) -> Json:
-    return {
-        "id": name,
-        "object": "model",
-        "created": info.created,
-        "owned_by": "ds4",
-        "context_length": info.context,
-        "architecture": info.architecture,
-        "parameters": info.parameters,
-        "quantization": info.quantization,
-        "weight_bytes": info.weight_bytes,
-        "vocabulary": info.vocabulary,
-        "thinks": info.thinks,
-        "calls_tools": True,
-        "kernels": info.kernels,
-        "stop_tokens": [asdict(token) for token in info.stop_tokens],
-        "stop_warnings": info.stop_warnings,
-        **_anthropic_fields(info, name),
     }

@@ -24,16 +24,21 @@ def create(gateway: Gateway, store: ResponseStore, raw: Json) -> Response:
         if body.store:
             store.put(response, items)
 
-    encoder = ResponseEncoder(gateway.service.info.name, body, raw, body.offered(items), remember)
-    return gateway.respond(encoder, body.request(items, read_thinking(raw)), stream=body.stream)
+    target = gateway.target(raw)
+    encoder = ResponseEncoder(target.name, body, raw, body.offered(items), remember)
+    return gateway.respond(
+        target, encoder, body.request(items, read_thinking(raw)), stream=body.stream
+    )
 
 
 def input_tokens(gateway: Gateway, store: ResponseStore, raw: Json) -> Response:
     body = ResponsesBody.read(raw)
     items = store.resolve(body.previous_response_id, body.input)
     chat = body.request(items, read_thinking(raw)).chat
-    tokens = gateway.service.count_tokens(chat)
-    return json_response({"object": "response.input_tokens", "input_tokens": tokens})
+    head = {"object": "response.input_tokens"}
+    return gateway.with_chat_model(
+        raw, lambda service: head | {"input_tokens": service.count_tokens(chat)}
+    )
 
 
 async def retrieve(store: ResponseStore, request: Request) -> Response:

@@ -158,6 +158,25 @@ def test_a_server_of_another_model_leaves_a_running_ones_files_alone(restart, ro
     assert stored_rows(root) == [(0, 50), (0, 150)]
 
 
+def test_the_models_of_one_process_share_the_limit(restart, root, tiny_model):
+    first = restart(config=FAT, kv_disk_space_mb=1)
+    first.run(text(110), 1)
+    first.idle_status()
+    other = tiny_model("llama", script=None, config=FAT).path
+    with closing(Driver(other, kv_disk_dir=root, kv_disk_space_mb=1, kv_cache_min_tokens=32)) as it:
+        it.run(text(110), 1)
+        it.idle_status()
+        first.engine.post(lambda loop: loop.fit_budget())
+        first.engine.post(lambda loop: loop.cache._disk.store.flush().result())
+        assert first.idle_status().disk_bytes == stored_bytes(root) <= MB
+        assert min(len(files.own_paths(folder)) for folder in files.key_folders(root)) > 5
+    # The closed model's files now make way as any others do.
+    first.run(text(110, 2), 1)
+    assert_tidy(first, root)
+    assert stored_bytes(root) <= MB
+    assert restart(config=FAT).run(text(110, 2), 1).resume.cached == 109
+
+
 def test_other_weights_under_the_same_name_miss(restart, model_copy):
     restart(model_copy).run(text(50), 1)
     assert restart(model_copy).run(text(50), 1).resume.source == "disk"

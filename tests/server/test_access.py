@@ -13,6 +13,7 @@ from ds4.bench.client.endpoint import Endpoint, lookup
 from ds4.cli.access import add_access, read_access
 from ds4.server import run
 from ds4.server.http.access import Access
+from ds4.service.models.registry import Registry
 from tests.server.deployment import ANSWER, BODIES, HELLO, assert_refused
 from tests.support.serving import serving
 
@@ -204,7 +205,7 @@ def test_serving_beyond_loopback_without_a_key_warns(
             return address, 8000
 
     monkeypatch.setattr(run.Server, "run", lambda self, sockets: None)
-    run.serve(talker.service, Unopened(), Access(key))
+    run.serve(Registry.of(talker.service), Unopened(), Access(key))
     assert ("--api-key" in caplog.text) == warns
 
 

@@ -18,6 +18,7 @@ import logging, sys
 from ds4.server.http.access import Access
 from ds4.server.run import listen, serve
 assert not any(name.startswith("mlx") for name in sys.modules)
+from ds4.service.models.registry import Registry
 from ds4.service.startup import start
 from ds4.settings import Settings
 
@@ -27,7 +28,7 @@ announcer = logging.getLogger("ds4.server.run")
 announcer.setLevel(logging.INFO)
 announcer.addHandler(logging.StreamHandler(sys.stdout))
 for _ in range(2):
-    serve(service, listen("127.0.0.1", 0), Access())
+    serve(Registry.of(service), listen("127.0.0.1", 0), Access())
 service.close()
 print("closed")
 """

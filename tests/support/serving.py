@@ -6,12 +6,14 @@ from contextlib import contextmanager
 from ds4.server.gateway import KEEP_ALIVE_SECONDS, Gateway
 from ds4.server.http.access import Access
 from ds4.server.run import Server, listen, url_of
+from ds4.service.models.registry import Registry
 
 
 @contextmanager
 def serving(service, *, keep_alive=KEEP_ALIVE_SECONDS, key=None, origins=()):
-    """Serve `service` from a thread and yield the URL, without /v1. The caller closes `service`."""
-    server = Server(Gateway(service, keep_alive), Access(key, frozenset(origins)), drain=0)
+    """Serve a Service or a Registry, which the caller closes. Yields the URL, without /v1."""
+    models = service if isinstance(service, Registry) else Registry.of(service)
+    server = Server(Gateway(models, keep_alive), Access(key, frozenset(origins)), drain=0)
     with listen("127.0.0.1", 0) as sock:
         url = url_of(sock)
         thread = threading.Thread(target=server.run, args=([sock],), daemon=True)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 import time
 from collections.abc import Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,9 +17,14 @@ from ds4.model.state.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
+_claimed: set["DiskStore"] = set()
+"""The stores of this process's models. Those under one root share one limit."""
+_claims_lock = threading.RLock()
+"""Held while a store reads other keys' folders, so that none of them is claimed meanwhile."""
+
 
 class DiskStore:
-    """Holds one key's files, and evicts those of any key that no server was using at `claim`."""
+    """Holds one key's files, and evicts those of any key that no model is using."""
 
     def __init__(self, folder: Path, model: str, limit: int) -> None:
         self.model = model
@@ -27,6 +33,7 @@ class DiskStore:
         self.worker = ThreadPoolExecutor(1, thread_name_prefix="ds4-disk")
         self._others: list[Tree] = []
         self._other_versions: list[File] = []
+        self._known_siblings: set[DiskStore] = set()
         self._lock: int | None = None
         self._writing: tuple[Piece, Future[int]] | None = None
 
@@ -36,23 +43,23 @@ class DiskStore:
 
     @property
     def nbytes(self) -> int:
-        trees = sum(tree.nbytes for tree in (self.tree, *self._others))
-        return trees + sum(file.nbytes for file in self._other_versions)
+        return self._evictable_bytes + sum(each.tree.nbytes for each in self._known_siblings)
 
     def claim(self) -> None:
         """Lock the key's folder and read what is there, unless another server has it."""
         own = self.tree.folder
         files.make_private(own)
-        self._lock = files.lock(own)
-        if self._lock is None:
-            return
-        self._take_in(self.tree)
-        for folder in files.key_folders(own.parent):
-            with suppress(OSError):
-                if folder != own and not files.in_use(folder):
-                    self._others.append(Tree(folder))
-                    self._take_in(self._others[-1])
-                    folder.rmdir()
+        with _claims_lock:
+            self._lock = files.lock(own)
+            if self._lock is None:
+                return
+            self._take_in(self.tree)
+            _claimed.add(self)
+            self._survey_others()
+        self.trim()
+
+    def trim(self) -> None:
+        """Evict what is past the limit. Call it only while no checkpoint is being written."""
         self._make_room(0, ())
 
     def write(
@@ -100,9 +107,41 @@ class DiskStore:
 
     def close(self) -> None:
         self.worker.shutdown()
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        with _claims_lock:
+            _claimed.discard(self)
+            self._known_siblings = set()
+            if self._lock is not None:
+                os.close(self._lock)
+                self._lock = None
+
+    @property
+    def _evictable_bytes(self) -> int:
+        trees = sum(tree.nbytes for tree in (self.tree, *self._others))
+        return trees + sum(file.nbytes for file in self._other_versions)
+
+    def _siblings(self) -> set["DiskStore"]:
+        root = self.tree.folder.parent
+        return {each for each in _claimed.copy() if each.tree.folder.parent == root} - {self}
+
+    def _survey_others(self) -> None:
+        own = self.tree.folder
+        self._others = []
+        self._other_versions = [file for file in self._other_versions if file.path.parent == own]
+        with _claims_lock, suppress(OSError):
+            self._known_siblings = self._siblings()
+            for folder in files.key_folders(own.parent):
+                with suppress(OSError):
+                    if folder != own and not files.in_use(folder):
+                        self._others.append(Tree(folder))
+                        self._take_in(self._others[-1])
+                        folder.rmdir()
+
+    def _own_limit(self) -> int:
+        """What the other loaded models leave. One that has over an equal part must trim itself."""
+        if self._siblings() != self._known_siblings:
+            self._survey_others()
+        part = self.limit // (1 + len(self._known_siblings))
+        return self.limit - sum(min(each.tree.nbytes, part) for each in self._known_siblings)
 
     def _take_in(self, tree: Tree) -> None:
         found = list(files.scan(tree.folder))
@@ -114,9 +153,10 @@ class DiskStore:
             files.delete(orphans)
 
     def _make_room(self, nbytes: int, pinned: Collection[Piece]) -> bool:
-        if self.nbytes + nbytes > self.limit:
+        allowed_bytes = self._own_limit() - nbytes
+        if self._evictable_bytes > allowed_bytes:
             self._delete(self.tree.sweep(pinned))
-        while self.nbytes + nbytes > self.limit:
+        while self._evictable_bytes > allowed_bytes:
             if self._other_versions:
                 self._delete([self._other_versions.pop().path])
                 continue

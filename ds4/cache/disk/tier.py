@@ -44,7 +44,7 @@ class DiskTier:
         self.store = store
         self._snapshots = snapshots
         self._new_cache = new_cache
-        self._min_tokens = min_tokens
+        self._min_read_tokens = min_tokens
         self._saver = Saver(store, snapshots, min_tokens)
         self._saved: WeakKeyDictionary[Checkpoint, object] = WeakKeyDictionary()
         self._saving: Iterator[None] | None = None
@@ -59,7 +59,7 @@ class DiskTier:
         """A stored prefix, if it beats the match in memory by enough to pay for loading."""
         self.store.settle()
         match = find(self.store.tree, tokens, limit)
-        if match is None or match.position < self._min_tokens:
+        if match is None or match.position < self._min_read_tokens:
             return None
         least = max(_LEAST_GAIN, match.position // _LOADED_PER_GAINED)
         gain = match.position - (in_memory.position if in_memory else 0)
@@ -133,6 +133,18 @@ class DiskTier:
             now = time.monotonic()
             self._due_at = now + min((now - started) / _BUSY_SHARE, _LONGEST_BUSY_PAUSE)
 
+    def trim(self) -> None:
+        """Give up the space that another loaded model has begun to use."""
+        if self._saving is None and self._load is None and self.store.settle():
+            self.store.trim()
+
+    def read_short_prefixes(self) -> None:
+        self._min_read_tokens = 0
+
+    def save_short_prefixes(self) -> None:
+        self._saver = Saver(self.store, self._snapshots, _LEAST_GAIN)
+        self._saved.clear()  # A long checkpoint may have marks that were too early to be written.
+
     def close(self, checkpoints: Iterable[Checkpoint]) -> None:
         self._drop_load()
         self._saving = None
@@ -151,7 +163,7 @@ class DiskTier:
         return False
 
     def _unsaved(self, checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
-        long = (each for each in checkpoints if each.useful >= self._min_tokens)
+        long = (each for each in checkpoints if each.useful >= self._saver.min_tokens)
         return [each for each in long if self._saved.get(each) != _version(each)]
 
     def _save_all(self, checkpoints: list[Checkpoint]) -> Iterator[None]:

@@ -86,6 +86,11 @@ class CallMemory:
                     turn, self._tokenizer, self._escaper
                 )
 
+    def turns(self) -> list[SampledTurn]:
+        """Plain data, which another memory for the same tokenizer can `remember`."""
+        with self._lock:
+            return [each.turn for each in self._turns.values()]
+
     def recall(self, message: Message) -> Replay | None:
         """None if the calls are unknown, or the client changed what they mean."""
         with self._lock:

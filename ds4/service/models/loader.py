@@ -1,0 +1,115 @@
+"""Loads and unloads a server's models, each with the settings that are meant for it."""
+
+import gc
+import threading
+from dataclasses import replace
+
+from ds4.chat.discovery.thinking import find_thinker
+from ds4.chat.infill import find_infill_format
+from ds4.chat.prompt.escaping import Escaper
+from ds4.chat.prompt.replay import SampledTurn
+from ds4.chat.prompt.template import load_template
+from ds4.engine.host import Host
+from ds4.errors import Ds4Error
+from ds4.model import device
+from ds4.model.memory import check_fit, memory_budget
+from ds4.model.source.find import find_model
+from ds4.model.source.source import ModelSource
+from ds4.model.source.tokenizer import load_tokenizer
+from ds4.service.models.catalogue import Catalogue, LocalModel
+from ds4.service.models.pool import Abilities, Pool
+from ds4.service.models.registry import Registry, describe
+from ds4.service.models.slot import Loaded
+from ds4.service.startup import start
+from ds4.settings import Settings
+
+_MOST_REBUILD_SECONDS = 30.0
+"""How long a swap waits for the leaving model's rebuilds. What they reached is saved either way."""
+
+
+def open_registry(settings: Settings, catalogue: Catalogue, idle_seconds: float) -> Registry:
+    """Loads the default model, which alone may be downloaded. Close the result's `pool`."""
+    source = Host().find(settings)
+    loaded = start(settings, _SharedHost(source))
+    default = describe(loaded, source.path)
+    pool = Pool(memory_budget(settings), {default.name}, idle_seconds)
+    pool.adopt(default, loaded)
+    pool.start(ModelLoader(default, settings, catalogue))
+    return Registry(default, pool, catalogue)
+
+
+class ModelLoader:
+    def __init__(self, default: LocalModel, settings: Settings, catalogue: Catalogue) -> None:
+        self._default = default
+        self._settings = settings
+        self._catalogue = catalogue
+        self._calls: dict[LocalModel, list[SampledTurn]] = {}
+        """The remembered tool calls of each model that has been unloaded."""
+        self._abilities: dict[LocalModel, Abilities] = {}
+        self._abilities_lock = threading.Lock()
+
+    def abilities(self, model: LocalModel) -> Abilities:
+        with self._abilities_lock:  # Each tokenizer takes much memory while it is read.
+            if model not in self._abilities:
+                self._abilities[model] = self._read_abilities(model)
+            return self._abilities[model]
+
+    def check(self, model: LocalModel) -> None:
+        self._source(model, self._settings_for(model))
+        check_fit("it", model.weight_bytes, memory_budget(self._settings))
+
+    def load(self, model: LocalModel) -> Loaded:
+        settings = self._settings_for(model)
+        service = start(settings, _SharedHost(self._source(model, settings)))
+        if model in self._calls:
+            service.resume(self._calls.pop(model))
+        service.chat_format.build_token_trie()
+        gc.freeze()  # Or each full collection would stop every thread while it walks the model.
+        return service
+
+    def unload(self, model: LocalModel, loaded: Loaded) -> None:
+        gc.unfreeze()  # A frozen cycle would keep the weights.
+        self._calls[model] = loaded.suspend(_MOST_REBUILD_SECONDS)
+
+    def collect(self) -> None:
+        gc.collect()
+        device.return_freed_memory()
+
+    def _read_abilities(self, model: LocalModel) -> Abilities:
+        settings = self._settings_for(model)
+        try:
+            tokenizer = load_tokenizer(self._source(model, settings))
+            thinker = find_thinker(load_template(tokenizer, settings.chat_template), tokenizer)
+        except Ds4Error:
+            return Abilities()  # A request for the model will be told the cause.
+        infill = find_infill_format(tokenizer, Escaper(tokenizer, ()))
+        return Abilities(thinker.thinks, infill is not None)
+
+    def _settings_for(self, model: LocalModel) -> Settings:
+        given = self._settings
+        if model == self._default:
+            return given
+        speculation = given.speculation
+        types = tuple(kind for kind in speculation.types if not kind.startswith("draft-"))
+        shared = replace(
+            given,
+            model=str(model.path),
+            trust_remote_code=False,
+            chat_template=None,
+            speculation=replace(speculation, draft_model=None, types=types or ("auto",)),
+        )
+        return replace(self._catalogue.settings_for(model, shared), memory_mb=given.memory_mb)
+
+    def _source(self, model: LocalModel, settings: Settings) -> ModelSource:
+        """The path is absolute, so it is never taken for a hub name if the folder has gone."""
+        return replace(find_model(str(model.path), settings.trust_remote_code), name=model.name)
+
+
+class _SharedHost(Host):
+    shares_memory = True
+
+    def __init__(self, source: ModelSource) -> None:
+        self._source = source
+
+    def find(self, settings: Settings) -> ModelSource:
+        return self._source
