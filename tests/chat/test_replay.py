@@ -43,6 +43,18 @@ def test_each_prompt_of_a_loop_extends_what_was_sampled(name):
         assert format.decode(prompt.tokens) == prompt.text
 
 
+@pytest.mark.parametrize("name", ["smollm3", "qwen3-coder"])
+@pytest.mark.parametrize("gap", ["", " ", "\n\n\n"])
+def test_the_space_between_a_text_and_its_calls_is_put_back(name, gap):
+    model, chat = vendor(name), ask(tools=TOOLS, think=False)
+    prompt = model.format.prompt(chat)
+    calls = prompt.plan.calls.example("get_weather", "city", "Oslo", "")
+    sampled = model.encode(f"Let me look.{gap}{calls}")
+    turn = feed(model.format.parser(prompt, ()), sampled)
+    later = model.format.prompt(extend(chat, turn, *results(turn))).tokens
+    assert later[: len(prompt.tokens) + len(sampled)] == prompt.tokens + sampled
+
+
 @pytest.mark.parametrize("name", CALLERS)
 def test_reasoning_that_the_client_dropped_is_not_put_back(name):
     format = vendor(name).format

@@ -8,7 +8,7 @@ makes of that is replaced with the sampled tokens.
 import json
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cachetools import LRUCache
@@ -40,6 +40,10 @@ class Replay:
     calls: str
     from_thought: str | None
     """The thought, the text and the calls. None unless the client sent all of them back."""
+    text: str
+    """The turn's text, without the whitespace around it."""
+    after_text: str
+    """The calls, with the whitespace that the model wrote between the text and them."""
 
 
 @dataclass(frozen=True)
@@ -66,9 +70,13 @@ class _Remembered:
             straddling = pieces[index - 1][skip:].decode(errors="replace") if skip else ""
             return straddling + self.escaper.spell(turn.tokens[index:])
 
-        if turn.thought_offset is None:
-            return Replay(tail(turn.calls_offset), None)
-        return Replay(tail(turn.calls_offset), turn.open_thought + tail(turn.thought_offset))
+        thought = turn.thought_offset
+        return Replay(
+            calls=tail(turn.calls_offset),
+            from_thought=None if thought is None else turn.open_thought + tail(thought),
+            text=self.escaper.escape(turn.message.content.strip()),
+            after_text=tail(len(text[: turn.calls_offset].rstrip())),
+        )
 
 
 class CallMemory:
@@ -104,7 +112,7 @@ class CallMemory:
             sampled.reasoning == (message.reasoning or "").strip()
             and sampled.content.strip() == message.content.strip()
         )
-        return replay if echoed else Replay(replay.calls, None)
+        return replay if echoed else replace(replay, from_thought=None)
 
 
 def placeholder(number: int, part: str) -> str:
@@ -132,6 +140,8 @@ def splice(
             start, sampled = text.rfind(opener, cursor, thought), replay.from_thought
             if start < 0 or text[start + len(opener) : thought].strip():
                 return None
+        elif replay.text and (before := text[cursor:start].rstrip()).endswith(replay.text):
+            start, sampled = cursor + len(before), replay.after_text
         parts += [text[cursor:start], sampled]
         cursor = last + len(placeholder(number, "last") + ending)
     return "".join([*parts, text[cursor:]])
