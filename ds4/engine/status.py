@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ds4.cache.messages import CacheStatus
 from ds4.kernels.verdict import Verdict
+from ds4.tokens import VisionFamily
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,3 +35,7 @@ class Profile:
     context: int
     kernels: str
     verdicts: tuple[Verdict, ...]
+    vision: VisionFamily | None = None
+    """The family whose images the model takes, or None if it takes none."""
+    vision_refusal: str = "it has no vision tower"
+    """Why it takes none, as a clause that can follow "this model cannot see images:"."""
