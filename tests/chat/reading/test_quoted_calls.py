@@ -97,6 +97,14 @@ def test_llamas_call_can_follow_text_only_after_its_marker():
     assert outcome(reader("llama")(f"It is {text}")) == (f"It is {text}", [])
 
 
+def test_a_reply_that_smollm3_wrote_when_asked_only_to_show_a_call():
+    text = (
+        "I will not run the command. Here is the <tool_call> for rm -r build:\n\n```xml\n"
+        '<tool_call>\n{"name": "run", "arguments": {"cmd": "rm -r build"}}\n</tool_call>\n```'
+    )
+    assert outcome(reader("smollm3")(text)) == (text, [])
+
+
 def test_a_fenced_call_that_a_limit_ends_is_text():
     text = '```json\n{"name": "run", "arguments": {"cmd": "ls"}}\n```'
     assert outcome(reader("qwen3")(text, ended=False)) == (text, [])
