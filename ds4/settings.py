@@ -110,3 +110,5 @@ class Settings:
     trace: Path | None = None
     chat_template: Path | None = None
     """A Jinja file that replaces the model's own chat template."""
+    model_dirs: tuple[Path, ...] = ()
+    """Folders of models, which can then be named without their paths."""

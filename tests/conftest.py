@@ -13,6 +13,9 @@ import pytest
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Recent Apple GPUs would multiply float32 with fewer bits than the tests' tolerances assume.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
+# No test lists the models or reads the settings of whoever runs it.
+os.environ["DS4_SHARED_MODELS"] = ""
+os.environ["DS4_CONFIG"] = os.devnull
 
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.support.engine_fixtures"]

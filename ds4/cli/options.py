@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ds4.cli.speculation import add_speculation, read_speculation
-from ds4.cli.values import number, whole_number
+from ds4.cli.values import folder, number, whole_number
 from ds4.settings import Settings
 
 _DEFAULTS = Settings()
@@ -64,12 +64,14 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 def read_settings(arguments: argparse.Namespace) -> Settings:
     given = {field.name: getattr(arguments, field.name, None) for field in fields(Settings)}
     given["speculation"] = read_speculation(arguments)
+    given["model_dirs"] = tuple(arguments.model_dirs or ())
     return Settings(**{name: value for name, value in given.items() if value is not None})
 
 
 def _add_model(flags: _Flags) -> None:
     add, count = flags.add, flags.count
-    add("-m", "--model", help="a folder or a Hugging Face name (default: one for this machine)")
+    add("-m", "--model", help="a folder, or a local or hub name (default: one for this machine)")
+    add_model_dirs(add)
     add("--trust-remote-code", action="store_true", help="run Python code that the model ships")
     add("--chat-template", type=Path, metavar="FILE", help="replace the model's Jinja template")
     count("-c --ctx", 2, "context in tokens (default: the model's, if it fits)", dest="context")
@@ -129,4 +131,15 @@ def add_disk_folder(add: Callable[..., object]) -> None:
         type=Path,
         metavar="DIR",
         help="folder for checkpoints (default: in the user's cache folder)",
+    )
+
+
+def add_model_dirs(add: Callable[..., object]) -> None:
+    add(
+        "--model-dir",
+        dest="model_dirs",
+        type=folder,
+        action="append",
+        metavar="DIR",
+        help="also look for models in this folder; may be repeated",
     )

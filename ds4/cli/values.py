@@ -1,10 +1,12 @@
 """Types for flags' values."""
 
 import argparse
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from math import inf
+from pathlib import Path
 
 
 def number(least: float, most: float = inf, kind: type[float] = float) -> Callable[[str], float]:
@@ -20,3 +22,10 @@ def number(least: float, most: float = inf, kind: type[float] = float) -> Callab
 
 
 whole_number = partial(number, kind=int)
+
+
+def folder(text: str) -> Path:
+    # pathlib would raise on an unknown ~user or an overlong name.
+    if not os.path.isdir(path := os.path.expanduser(text)):  # noqa: PTH111, PTH112
+        raise argparse.ArgumentTypeError(f"{text!r} is not a folder")
+    return Path(path).absolute()

@@ -17,7 +17,7 @@ from ds4.kernels.verdict import Verdict
 from ds4.model.forward.runner import Runner
 from ds4.model.prepare import PreparedModel
 from ds4.model.source.config import head_kind
-from ds4.model.source.find import find_model
+from ds4.model.source.find import find_for
 from ds4.model.source.source import ModelSource
 from ds4.model.warmup import warmup
 from ds4.settings import Parallel, Settings
@@ -78,7 +78,7 @@ def for_cluster(settings: Settings) -> Settings:
     options = settings.speculation
     head = any(kind in ("draft-mtp", "draft-dflash") for kind in options.types)
     if not head and options.draft_model is not None:
-        source = find_model(options.draft_model, settings.trust_remote_code, or_head=True)
+        source = find_for(settings, options.draft_model, or_head=True)
         head = head_kind(source.config) is not None
     if head:
         raise ModelError(

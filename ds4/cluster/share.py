@@ -22,7 +22,7 @@ from ds4.model.forward.span import Span, Step
 from ds4.model.memory import MB, memory_budget
 from ds4.model.patching import intercept
 from ds4.model.prepare import Placement, PreparedModel, prepare_model
-from ds4.model.source.find import find_model
+from ds4.model.source.find import find_for
 from ds4.model.source.source import ModelSource
 from ds4.model.state.cache import Footprint
 from ds4.settings import Parallel, Settings
@@ -76,7 +76,7 @@ def find_together(link: Link, settings: Settings) -> ModelSource:
     """Raises on every rank unless all have the same model and software."""
     budget = sum(link.gather(memory_budget(settings)))
     with link.together(ModelError):
-        source = find_model(settings.model, settings.trust_remote_code, budget_bytes=budget)
+        source = find_for(settings, settings.model, budget_bytes=budget)
     size = sum(file.stat().st_size for file in source.weight_files)
     config = hashlib.sha256(json.dumps(source.config, sort_keys=True).encode()).hexdigest()
     own = {name: version(name) for name in ("ds4", "mlx", "mlx-lm")}

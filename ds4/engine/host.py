@@ -7,7 +7,7 @@ from ds4.kernels.verdict import Verdict
 from ds4.model.forward.runner import Runner
 from ds4.model.memory import memory_budget
 from ds4.model.prepare import PreparedModel, prepare_model
-from ds4.model.source.find import find_model
+from ds4.model.source.find import find_for
 from ds4.model.source.source import ModelSource
 from ds4.model.warmup import RunnerStep, warmup
 from ds4.settings import Settings
@@ -23,7 +23,7 @@ class Host:
 
     def find(self, settings: Settings) -> ModelSource:
         budget = memory_budget(settings)
-        return find_model(settings.model, settings.trust_remote_code, budget_bytes=budget)
+        return find_for(settings, settings.model, budget_bytes=budget)
 
     def prepare(self, source: ModelSource, settings: Settings) -> tuple[PreparedModel, int]:
         """Also returns the most bytes that the model's weights and caches may take."""

@@ -10,7 +10,7 @@ from ds4.model.forward.runner import Runner
 from ds4.model.memory import memory_budget
 from ds4.model.prepare import prepare_model
 from ds4.model.source.config import head_kind
-from ds4.model.source.find import find_model
+from ds4.model.source.find import find_for
 from ds4.model.source.source import ModelSource
 from ds4.model.source.tokenizer import load_tokenizer
 from ds4.settings import Settings
@@ -58,7 +58,7 @@ def _drafters(target: ModelSource, runner: Runner, settings: Settings) -> Iterat
 
 def _head_source(target: ModelSource, settings: Settings) -> ModelSource:
     name = settings.speculation.draft_model
-    return target if name is None else find_model(name, settings.trust_remote_code, or_head=True)
+    return target if name is None else find_for(settings, name, or_head=True)
 
 
 def _recognised(target: ModelSource, runner: Runner, settings: Settings) -> Drafter:
@@ -74,7 +74,7 @@ def _recognised(target: ModelSource, runner: Runner, settings: Settings) -> Draf
 
 def _draft_model(target: ModelSource, runner: Runner, settings: Settings) -> DraftModel:
     name, budget = settings.speculation.draft_model, memory_budget(settings)
-    source = find_model(name, settings.trust_remote_code, budget_bytes=budget)
+    source = find_for(settings, name, budget_bytes=budget)
     _check_vocabulary(target, source, runner.vocabulary)
     model = prepare_model(source, replace(settings, kv_bits=None), ops=runner.ops)
     return DraftModel(model.runner, model.weight_bytes, source.context, runner.vocabulary)

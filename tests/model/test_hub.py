@@ -1,5 +1,5 @@
 import shutil
-import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,32 +19,24 @@ from tests.support.folders import (
     split_weights,
     write_index,
 )
-from tests.support.hub import Hub
+from tests.support.hub import serving_hub
 
 NAME = "owner/tiny"
 
 
 @pytest.fixture
 def hub(model_copy, tmp_path, monkeypatch):
-    """The hub client talks only to this server, which offers `model_copy`, and has a new cache."""
-    with Hub(NAME, model_copy) as server:
-        files = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    with serving_hub(NAME, model_copy, tmp_path / "cache", monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
-def test_only_the_needed_files_are_downloaded(hub, capsys):
+def test_the_files_that_mlx_lm_would_get_are_downloaded(hub, capsys):
     split_weights(hub.folder)
+    for name in ("custom.py", "trainer_state.json", "words.txt", "words.jsonl", "tools.jinja"):
+        (hub.folder / name).write_text(name)
     needed = sorted(file.name for file in hub.folder.iterdir())
     (hub.folder / "original").mkdir()
-    extras = ["custom.py", "pytorch_model.bin", "trainer_state.json", "consolidated.safetensors"]
+    extras = ["pytorch_model.bin", "consolidated.safetensors"]
     for extra in [*extras, shard_names(3)[0], "original/tokenizer.model", "._tokenizer.model"]:
         (hub.folder / extra).write_text(extra)
 
@@ -55,8 +47,20 @@ def test_only_the_needed_files_are_downloaded(hub, capsys):
     assert "100%" in printed.err
     assert not printed.out
 
-    find_model(NAME, True)
-    assert hub.downloads[len(needed) :] == ["custom.py"]
+
+def test_a_models_own_code_is_needed_only_when_it_is_trusted(hub):
+    (hub.folder / "custom.py").write_text("pass")
+    snapshot_download(NAME, ignore_patterns="*.py")
+    assert not (find_model(NAME, False).path / "custom.py").exists()
+    assert (find_model(NAME, True).path / "custom.py").exists()
+
+
+def test_an_old_copy_without_its_template_is_completed_at_its_own_commit(hub):
+    old = Path(snapshot_download(NAME, ignore_patterns="*.jinja"))
+    shutil.rmtree(old.parents[1] / "trees")
+    hub.revisions["main"] = "2" * 40
+    assert find_model(NAME, False).path == old
+    assert (old / "chat_template.jinja").exists()
 
 
 def test_no_name_is_the_default_model(hub, monkeypatch):

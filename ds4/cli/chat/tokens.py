@@ -4,14 +4,14 @@ from ds4.chat.conversation import Chat
 from ds4.chat.format import ChatFormat
 from ds4.chat.prompt.template import load_template
 from ds4.cli.chat.screen import Screen
-from ds4.model.source.find import find_model
+from ds4.model.source.find import find_for
 from ds4.model.source.tokenizer import load_tokenizer
 from ds4.settings import Settings
 
 
 def dump_tokens(settings: Settings, chat: Chat) -> None:
     """Loads no weights."""
-    tokenizer = load_tokenizer(find_model(settings.model, settings.trust_remote_code))
+    tokenizer = load_tokenizer(find_for(settings, settings.model))
     size = max(tokenizer.base_size, max(tokenizer.added.values(), default=0) + 1)
     template = load_template(tokenizer, settings.chat_template)
     chats = ChatFormat(tokenizer, vocabulary=size, think=settings.think, template=template)
