@@ -45,6 +45,13 @@ class Norm:
 
 
 @dataclass(frozen=True, slots=True)
+class LayerNorm:
+    weight: mx.array
+    bias: mx.array
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
 class Rotation:
     periods: mx.array
     """Positions per radian, for each rotated pair. Features past the pairs are left alone."""
@@ -78,6 +85,17 @@ class FeedForward:
     gate: Matrix
     up: Matrix
     down: Matrix
+
+
+@dataclass(frozen=True, slots=True)
+class GeluMlp:
+    """down(gelu(up(x))), or with a gate, down(gelu(gate(x)) * up(x))."""
+
+    up: Matrix
+    down: Matrix
+    gate: Matrix | None = None
+    tanh: bool = False
+    """Whether GELU is its tanh approximation."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

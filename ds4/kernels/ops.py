@@ -7,8 +7,9 @@ cover back to `super()`.
 from collections.abc import Callable, Sequence
 
 import mlx.core as mx
+from mlx import nn
 
-from ds4.kernels import gated_delta, reference_sampling
+from ds4.kernels import gated_delta, reference_sampling, whole_attention
 from ds4.kernels.decode_step import DecodeStep
 from ds4.kernels.gated_delta import DeltaResult, DeltaWeights
 from ds4.kernels.layers import (
@@ -17,8 +18,10 @@ from ds4.kernels.layers import (
     BlockEnd,
     BlockStart,
     FeedForward,
+    GeluMlp,
     Heads,
     Layer,
+    LayerNorm,
     Matrix,
     Norm,
     Offset,
@@ -91,6 +94,24 @@ class Ops:
         return mx.fast.scaled_dot_product_attention(
             queries, keys, values, scale=scale, mask=mask, sinks=sinks
         )
+
+    def attend_whole(
+        self,
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        lengths: Sequence[int],
+        scale: float,
+        *,
+        causal: bool = False,
+        reach: int | None = None,
+    ) -> mx.array:
+        """Attention within each of several whole sequences, which have no cache.
+
+        The arrays and the result are [rows, heads, size], with one sequence's rows after another's.
+        A row sees the keys of its sequence that are at most `reach` positions away.
+        """
+        return whole_attention.reference(queries, keys, values, lengths, scale, causal, reach)
 
     def write_rows(
         self,
@@ -219,6 +240,15 @@ class Ops:
 
     def rms_norm(self, norm: Norm) -> Layer:
         return lambda x: mx.fast.rms_norm(x, norm.weight, norm.eps)
+
+    def layer_norm(self, norm: LayerNorm) -> Layer:
+        return lambda x: mx.fast.layer_norm(x, norm.weight, norm.bias, norm.eps)
+
+    def gelu_mlp(self, weights: GeluMlp) -> Layer:
+        up, down = self.linear(weights.up), self.linear(weights.down)
+        gate = self.linear(weights.gate) if weights.gate else None
+        gelu: Layer = nn.gelu_approx if weights.tanh else nn.gelu
+        return lambda x: down(gelu(gate(x)) * up(x) if gate else gelu(up(x)))
 
     def rope(self, rotation: Rotation) -> Rope:
         """Rotates [batch, ..., tokens, size]."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
+from mlx import nn
 from mlx.nn.layers.base import Module
 from mlx.nn.layers.embedding import Embedding
 from mlx.nn.layers.linear import Linear
@@ -11,9 +12,19 @@ from mlx.nn.layers.positional_encoding import RoPE
 from mlx.nn.layers.quantized import QuantizedEmbedding, QuantizedLinear
 from mlx_lm.models.rope_utils import Llama3RoPE
 
-from ds4.kernels.layers import Block, FeedForward, Matrix, Offset, Quantization, Rotation
+from ds4.kernels.layers import (
+    Block,
+    FeedForward,
+    GeluMlp,
+    LayerNorm,
+    Matrix,
+    Offset,
+    Quantization,
+    Rotation,
+)
 from ds4.kernels.ops import Ops
 from ds4.model import recognition
+from ds4.model.architectures.gelu_mlp import GeluFeedForward
 from ds4.model.forward.gated_delta import merge_input_projections
 from ds4.model.fused_decode import fuse_decode
 from ds4.model.patching import instead, intercept
@@ -45,6 +56,11 @@ def _handlers(module: Module, ops: Ops) -> _Handlers:
         if isinstance(module, Embedding | QuantizedEmbedding):
             return {"__call__": instead(ops.embedding(matrix)), "as_linear": linear}
         return {"__call__": linear}
+    if type(module) is nn.LayerNorm and "bias" in module:
+        layer_norm = LayerNorm(module.weight, module.bias, module.eps)
+        return {"__call__": instead(ops.layer_norm(layer_norm))}
+    if mlp := _gelu_mlp(module):
+        return {"__call__": instead(ops.gelu_mlp(mlp))}
     if norm := recognition.rms_norm(module):
         return {"__call__": instead(ops.rms_norm(norm))}
     if rotation := _rotation(module):
@@ -80,6 +96,15 @@ def _feed_forward(module: Any) -> FeedForward | None:
         return None
     gate, up, down = map(_matrix, (mlp.gate, mlp.up, mlp.down))
     return FeedForward(gate, up, down) if gate and up and down else None
+
+
+def _gelu_mlp(module: Any) -> GeluMlp | None:
+    if type(module) is not GeluFeedForward:
+        return None
+    up, down, gate = (_matrix(module.get(f"{name}_proj")) for name in ("up", "down", "gate"))
+    if up and down and (gate or "gate_proj" not in module):
+        return GeluMlp(up, down, gate, module.tanh)
+    return None
 
 
 def _block(module: Any, ops: Ops) -> Callable[..., mx.array] | None:

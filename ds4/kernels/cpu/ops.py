@@ -15,7 +15,9 @@ from ds4.kernels.layers import (
     BlockEnd,
     BlockStart,
     FeedForward,
+    GeluMlp,
     Layer,
+    LayerNorm,
     Matrix,
     Norm,
     Rope,
@@ -71,6 +73,25 @@ class CpuOps(Ops):
         out: mx.array = self._kernels.attend(self._threads, queries, whole, scale, sinks, mask)
         return out
 
+    def attend_whole(
+        self,
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        lengths: Sequence[int],
+        scale: float,
+        *,
+        causal: bool = False,
+        reach: int | None = None,
+    ) -> mx.array:
+        inputs = queries, keys, values, lengths, scale
+        if keys.shape[2] % _HEAD_STEP:
+            return super().attend_whole(*inputs, causal=causal, reach=reach)
+        behind = len(keys) if reach is None else reach
+        ahead = 0 if causal else behind
+        out: mx.array = self._kernels.attend_whole(self._threads, *inputs, behind, ahead)
+        return out
+
     def write_rows(
         self,
         rows: mx.array,
@@ -102,6 +123,12 @@ class CpuOps(Ops):
 
     def rms_norm(self, norm: Norm) -> Layer:
         return self._layer(self._kernels.rms_norm, super().rms_norm, norm)
+
+    def layer_norm(self, norm: LayerNorm) -> Layer:
+        return self._layer(self._kernels.layer_norm, super().layer_norm, norm)
+
+    def gelu_mlp(self, weights: GeluMlp) -> Layer:
+        return self._layer(self._kernels.gelu_mlp, super().gelu_mlp, weights)
 
     def rope(self, rotation: Rotation) -> Rope:
         return self._layer(self._kernels.rope, super().rope, rotation)

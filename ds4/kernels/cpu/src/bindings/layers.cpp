@@ -64,6 +64,17 @@ nb::object make_swiglu(const Threads& threads, nb::handle source) {
   return row_by_row(bound, bound->layer.gate.width, bound->layer.down.outputs, swiglu);
 }
 
+nb::object make_layer_norm(const Threads& threads, nb::handle source) {
+  auto bound = bind(threads, source, &Weights::layer_norm);
+  int width = bound->layer.scaling.width();
+  return row_by_row(bound, width, width, layer_norm);
+}
+
+nb::object make_gelu_mlp(const Threads& threads, nb::handle source) {
+  auto bound = bind(threads, source, &Weights::gelu_mlp);
+  return row_by_row(bound, bound->layer.up.width, bound->layer.down.outputs, gelu_mlp);
+}
+
 nb::object make_embedding(const Threads& threads, nb::handle source) {
   return nb::cpp_function([bound = bind(threads, source, &Weights::matrix)](mx::array tokens) {
     require(mx::issubdtype(tokens.dtype(), mx::integer) && tokens.ndim() <= 3,
@@ -144,6 +155,8 @@ void bind_layers(nb::module_& module) {
   module.def("rms_norm", make_rms_norm);
   module.def("rope", make_rope);
   module.def("swiglu", make_swiglu);
+  module.def("layer_norm", make_layer_norm);
+  module.def("gelu_mlp", make_gelu_mlp);
   module.def("block_start", make_block_start);
   module.def("block_end", make_block_end);
 }

@@ -82,6 +82,42 @@ mx::array launch_attend(const Threads& threads, const mx::array& queries, nb::se
   return launch(std::move(kernel), std::move(inputs), shape, dtype);
 }
 
+// From [rows, heads, size] to [1, heads, rows, size], starting at row `first`.
+Tensor by_head(Tensor tensor, int first = 0) {
+  std::swap(tensor.shape[1], tensor.shape[2]);
+  std::swap(tensor.strides[1], tensor.strides[2]);
+  tensor.data += first * tensor.strides[2];
+  return tensor;
+}
+
+// A row sees `behind` keys before its own and `ahead` after it, within its sequence.
+mx::array launch_attend_whole(const Threads& threads, const mx::array& queries,
+                              const mx::array& keys, const mx::array& values,
+                              std::vector<int> lengths, float scale, int behind, int ahead) {
+  for (auto& input : {queries, keys, values}) type_of(input);
+  require(queries.ndim() == 3 && keys.ndim() == 3 && keys.size() > 0 &&
+              values.shape() == keys.shape() && keys.shape(0) == queries.shape(0) &&
+              keys.shape(2) == queries.shape(2) && keys.shape(2) % 16 == 0 &&
+              queries.shape(1) % keys.shape(1) == 0,
+          "keys and values do not fit the queries");
+  require(std::reduce(lengths.begin(), lengths.end(), int64_t{0}) == queries.shape(0) &&
+              std::ranges::min(lengths) > 0 && behind >= 0 && ahead >= 0,
+          "sequences must cover the rows, and each row see its own key");
+  auto kernel = [=, pool = pool_of(threads)](Tensors in, Tensors out) {
+    std::vector<Segment> segments;
+    int first = 0;
+    for (int length : lengths) {
+      segments.push_back({length, length, std::min(behind, length) + 1, by_head(in[1], first),
+                          by_head(in[2], first), nullptr, std::min(ahead, length)});
+      first += length;
+    }
+    attend(*pool, by_head(in[0]), segments, scale, nullptr, by_head(out[0]));
+  };
+  mx::Dtype dtype = mx::promote_types(queries.dtype(), keys.dtype());
+  return launch(kernel, {queries, keys, values}, queries.shape(),
+                mx::promote_types(dtype, values.dtype()));
+}
+
 void launch_write_rows(const mx::array& rows, std::vector<mx::array*> buffers,
                        std::vector<int> starts, std::vector<int> counts) {
   type_of(rows);
@@ -166,6 +202,7 @@ void bind_all(nb::module_& module) {
   module.def("start_threads", start_threads);
   module.def("attend", launch_attend, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
              nb::arg().none());
+  module.def("attend_whole", launch_attend_whole);
   module.def("write_rows", launch_write_rows);
   module.def("gated_delta", launch_gated_delta);
   module.def("sample", launch_sample);

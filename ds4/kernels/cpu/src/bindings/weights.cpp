@@ -96,6 +96,24 @@ FeedForward Weights::feed_forward(nb::handle source) {
   return f;
 }
 
+LayerNorm Weights::layer_norm(nb::handle source) {
+  mx::array bias = array_at(source, "bias");
+  promote(bias);
+  LayerNorm result{norm(source), floats_of(bias)};
+  require(int(bias.size()) == result.scaling.width(), "a bias does not fit its norm");
+  return result;
+}
+
+GeluMlp Weights::gelu_mlp(nb::handle source) {
+  GeluMlp m{matrix(source.attr("up")), matrix(source.attr("down"))};
+  m.tanh = nb::cast<bool>(source.attr("tanh"));
+  if (!source.attr("gate").is_none()) m.gate = matrix(source.attr("gate"));
+  Matrix gate = m.gate.value_or(m.up);
+  require(share_inputs(gate, m.up) && gate.outputs == m.down.width && m.up.outputs == m.down.width,
+          "the matrices of a GELU MLP differ in shape or format");
+  return m;
+}
+
 Block Weights::block(nb::handle source) {
   int size = nb::cast<int>(source.attr("head_size"));
   auto head_norm = [&](nb::object given) -> std::optional<Norm> {

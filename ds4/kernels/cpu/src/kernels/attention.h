@@ -13,6 +13,7 @@ struct Segment {
   int window;  // `length` where there is none
   Tensor keys, values;
   const Tensor* mask;  // may be null; [rows, length] of bool, which hides more keys
+  int ahead;           // how many later keys a row sees; 0 is causal
 };
 
 // Queries and out are [1, heads, all rows, size]. Sizes are multiples of 16. Sinks may be null.

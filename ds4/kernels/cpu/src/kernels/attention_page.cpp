@@ -99,7 +99,7 @@ void attend_page(const Task& task, const float* queries, int page, float* partia
   const Segment& segment = *task.segment;
   int size = segment.keys.width(), value_size = segment.values.width();
   int start = (task.first_page() + page) * kPage;
-  int count = std::min(kPage, task.position + task.rows - start);
+  int count = std::min(kPage, task.end_of_keys() - start);
   Page keys(segment.keys, task.key_head, start, count, memory.keys);
   Page values(segment.values, task.key_head, start, count, memory.values);
   int row_bytes = size * size_of(keys.type);

@@ -22,10 +22,14 @@ struct Task {
   int queries() const { return rows * heads; }
   int head(int query) const { return key_head * heads + query % heads; }
   int row(int query) const { return first_row + query / heads; }
-  int end_key(int query) const { return position + query / heads + 1; }
-  int first_key(int query) const { return std::max(0, end_key(query) - segment->window); }
+  int own_key(int query) const { return position + query / heads; }
+  int first_key(int query) const { return std::max(0, own_key(query) + 1 - segment->window); }
+  int end_key(int query) const {
+    return std::min(segment->length, own_key(query) + 1 + segment->ahead);
+  }
+  int end_of_keys() const { return end_key(queries() - 1); }
   int first_page() const { return first_key(0) / kPage; }
-  int pages() const { return ceil_div(position + rows, kPage) - first_page(); }
+  int pages() const { return ceil_div(end_of_keys(), kPage) - first_page(); }
 };
 
 // Each query's softmax over one of the task's pages. Queries are float32, and already scaled.

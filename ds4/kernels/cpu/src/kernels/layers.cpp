@@ -130,6 +130,41 @@ void swiglu(Pool& pool, const FeedForward& weights, const Tensor& x, const Tenso
   });
 }
 
+void layer_norm(Pool& pool, const LayerNorm& norm, const Tensor& x, const Tensor& out) {
+  pool.run_light(x.rows(), [&](int row) {
+    int width = x.width();
+    float* values = row_buffer(width);
+    x.read(x.row(row), values);
+    store(values + width, Floats{});
+    Floats sums = {};
+    for (int i = 0; i < width; i += kLanes) sums += load<Floats>(values + i);
+    float mean = sum_of(sums) / width;
+    for (int i = 0; i < width; i++) values[i] -= mean;
+    norm.scaling.apply(values, values);
+    for (int i = 0; i < width; i++) values[i] += norm.bias[i];
+    out.write(out.row(row), values);
+  });
+}
+
+void gelu_mlp(Pool& pool, const GeluMlp& weights, const Tensor& x, const Tensor& out) {
+  thread_local Scratch scratch;
+  size_t hidden = weights.up.outputs;
+  in_parts(x.rows(), [&](int first, int rows) {
+    Inputs inputs = gather(pool, weights.up, out.type, x, first, rows);
+    float* ups = scratch.get(2 * rows * hidden + kLanes);
+    float* gates = weights.gate ? ups + rows * hidden : ups;
+    multiply(pool, inputs, {{weights.up, ups}});
+    if (weights.gate) multiply(pool, inputs, {{*weights.gate, gates}});
+    Inputs active = gather(pool, weights.down, out.type, rows, [&](int row, float* values) {
+      for (size_t i = 0, at = row * hidden; i < hidden; i += kLanes, at += kLanes) {
+        Floats gate = load<Floats>(gates + at), y = weights.tanh ? gelu_tanh(gate) : gelu(gate);
+        store(values + i, weights.gate ? y * load<Floats>(ups + at) : y);
+      }
+    });
+    multiply(pool, active, {{weights.down, out.row(first), out.type}});
+  });
+}
+
 void rope(Pool& pool, const Rotation& rotation, const Tensor& x, Positions positions,
           const Tensor& out) {
   int tokens = x.shape[2];

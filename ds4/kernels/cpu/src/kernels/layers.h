@@ -16,6 +16,11 @@ struct Norm {
   void apply(const float* from, float* to) const;
 };
 
+struct LayerNorm {
+  Norm scaling;  // of the centred row
+  std::vector<float> bias;
+};
+
 struct Rotation {
   std::vector<float> frequencies;
   bool interleaved;
@@ -43,6 +48,12 @@ struct FeedForward {
   Matrix gate, up, down;
 };
 
+struct GeluMlp {
+  Matrix up, down;
+  std::optional<Matrix> gate;
+  bool tanh;
+};
+
 struct Block {
   Norm attention_norm;
   Matrix query, key, value;
@@ -58,6 +69,8 @@ void linear(Pool& pool, const Matrix& matrix, const Tensor& x, const Tensor& out
 void embed(Pool& pool, const Matrix& matrix, const Tensor& tokens, const Tensor& out);
 void rms_norm(Pool& pool, const Norm& norm, const Tensor& x, const Tensor& out);
 void swiglu(Pool& pool, const FeedForward& weights, const Tensor& x, const Tensor& out);
+void layer_norm(Pool& pool, const LayerNorm& norm, const Tensor& x, const Tensor& out);
+void gelu_mlp(Pool& pool, const GeluMlp& weights, const Tensor& x, const Tensor& out);
 
 // Here x and out are [batch, heads, tokens, size].
 void rope(Pool& pool, const Rotation& rotation, const Tensor& x, Positions positions,

@@ -132,6 +132,23 @@ DS4_INLINE Floats silu(Floats x) {
   return (x < 0 ? x * small : x) / (1.0f + small);
 }
 
+// With erfc from Abramowitz and Stegun's formula 7.1.26, whose error is below 1.5e-7.
+DS4_INLINE Floats gelu(Floats x) {
+  Floats z = (x < 0 ? -x : x) * 0.70710678f, t = 1.0f / fma(z, splat(0.3275911f), splat(1.0f));
+  Floats series = fma(t, splat(1.061405429f), splat(-1.453152027f));
+  series = fma(series, t, splat(1.421413741f));
+  series = fma(series, t, splat(-0.284496736f));
+  series = fma(series, t, splat(0.254829592f));
+  Floats tail = 0.5f * t * series * exp_negative(-z * z);
+  return x * (x < 0 ? tail : 1.0f - tail);
+}
+
+// GELU's tanh approximation, since (1 + tanh(u)) / 2 is the sigmoid of 2u.
+DS4_INLINE Floats gelu_tanh(Floats x) {
+  Floats slope = fma(x * x, splat(0.0713548163f), splat(1.5957691216f));
+  return silu(x * slope) / slope;
+}
+
 constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
 constexpr int round_up(int count, int size) { return ceil_div(count, size) * size; }
 
