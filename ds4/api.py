@@ -20,11 +20,13 @@ from ds4.service.requests import ChatRequest, CompletionRequest, Generation
 from ds4.settings import Settings
 
 if TYPE_CHECKING:
+    from ds4.model.encoder import Vectors
+    from ds4.service.encoders.service import EncoderService
     from ds4.service.service import Service
 
 Messages = str | Sequence[Mapping[str, str]]
 
-_open_services: set["Service"] = set()
+_open_services: set["Service | EncoderService"] = set()
 
 
 class Options(TypedDict, total=False):
@@ -65,7 +67,7 @@ class Reply:
 class Model:
     """A loaded model, from `load`. Calls from several threads run as one batch."""
 
-    def __init__(self, service: "Service") -> None:
+    def __init__(self, service: "Service | EncoderService") -> None:
         self._service = service
         _close_all_at_exit()
         _open_services.add(service)
@@ -100,7 +102,7 @@ class Model:
     ) -> Generator[Chunk, None, None]:
         """Like `chat`, as the reply is generated. Closing the generator cancels the reply."""
         request = _chat_request(messages, think, thinking_budget, options)
-        with self._service.events(request) as events:
+        with self._chats().events(request) as events:
             for event in events:
                 match event:
                     case Output(delta=Text(text)):
@@ -111,6 +113,38 @@ class Model:
     def complete(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Reply:
         """Continue text or token ids, with no chat template."""
         return self._reply(CompletionRequest(_plain(prompt), _generation(options)))
+
+    def embed(
+        self,
+        texts: str | Sequence[str],
+        *,
+        input_type: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> "Vectors":
+        """A NumPy array with a row for each text, or one vector for a lone string.
+
+        `input_type` picks one of the model's prompts, such as "query" or "document". A text that
+        is longer than `context` raises RequestError, unless `truncate` is set.
+        """
+        vectors = (
+            self._encoder()
+            .embed(
+                _texts(texts, "texts"),
+                input_type=input_type,
+                dimensions=_plain(dimensions),
+                truncate=truncate,
+            )
+            .values
+        )
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> "Vectors":
+        """A NumPy array with each document's score, in their order. Higher is better."""
+        if not isinstance(query, str):
+            raise RequestError("query must be a text", "query")
+        texts = _texts(documents, "documents")
+        return self._encoder().rerank(query, texts, truncate=truncate).values
 
     def close(self) -> None:
         """Saves checkpoints to disk and frees the model."""
@@ -123,8 +157,18 @@ class Model:
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def _chats(self) -> "Service":
+        if not hasattr(self._service, "events"):
+            raise RequestError(f"{self.name} embeds or reranks, and cannot write text", "model")
+        return cast("Service", self._service)
+
+    def _encoder(self) -> "EncoderService":
+        if not hasattr(self._service, "embed"):
+            raise RequestError(f"{self.name} is a chat model, and cannot embed or rerank", "model")
+        return cast("EncoderService", self._service)
+
     def _reply(self, request: ChatRequest | CompletionRequest) -> Reply:
-        with self._service.events(request) as events:
+        with self._chats().events(request) as events:
             finished = next(event for event in events if isinstance(event, Finished))
         return Reply(
             text=finished.message.content,
@@ -148,7 +192,7 @@ def load(
     # Imported late, so that importing ds4 does not load MLX.
     with lenient_file_limit():
         from ds4.service.checks import checked
-        from ds4.service.startup import start
+        from ds4.service.startup import start_any
 
     settings = Settings(
         model=None if model is None else os.fspath(model),
@@ -157,7 +201,7 @@ def load(
         trust_remote_code=bool(checked("trust_remote_code", _switch(trust_remote_code))),
         chat_template=None if chat_template is None else Path(chat_template),
     )
-    return Model(start(settings))
+    return Model(start_any(settings))
 
 
 @cache
@@ -192,6 +236,13 @@ def _message(message: object, index: int) -> Message:
     raise RequestError(
         f"messages[{index}] needs a role (system, user or assistant) and a text content", "messages"
     )
+
+
+def _texts(given: object, name: str) -> list[str]:
+    texts = [given] if isinstance(given, str) else _plain(given)
+    if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+        raise RequestError(f"{name} must be a text or a list of texts", name)
+    return texts
 
 
 def _generation(options: Options) -> Generation:

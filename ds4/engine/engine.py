@@ -15,6 +15,7 @@ from ds4.cache.messages import Rebuild
 from ds4.engine.request import Listener, Request
 from ds4.engine.sequence import Sequence
 from ds4.engine.status import Status
+from ds4.engine.turns import turns
 from ds4.engine.watchdog import AwakeClock, WatchedListener
 from ds4.errors import EngineError
 from ds4.laptop import MemoryPressure, SleepBlocker, memory_pressure
@@ -170,7 +171,8 @@ class Engine:
     def _work(self, loop: "StepLoop") -> float | None:
         """Returns how long to wait for mail next. None is until some comes."""
         if loop.has_requests:
-            loop.step()
+            with turns.step():
+                loop.step()
             if loop.cache.is_save_due and not self._delivery_wait():
                 loop.cache.save_between_steps()
             return 0

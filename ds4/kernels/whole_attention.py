@@ -1,6 +1,7 @@
 """The reference op of `Ops.attend_whole`: one stock attention call on a padded batch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -17,7 +18,7 @@ def reference(
 ) -> mx.array:
     longest, counts = max(lengths), np.array(lengths)[:, None]
     places = np.arange(longest)
-    real = places < counts
+    real: Any = places < counts
     padded = not real.all()
     if padded:
         rows = mx.array(counts.cumsum()[:, None] - counts + np.minimum(places, counts - 1))

@@ -11,7 +11,8 @@ from mlx.utils import tree_reduce
 from mlx_lm.utils import load_model
 
 from ds4.errors import ModelError
-from ds4.model.architectures.classes import loader_config, model_classes
+from ds4.model.architectures.classes import encoder_classes, loader_config, model_classes
+from ds4.model.source.kind import model_kind
 from ds4.model.source.source import ModelSource
 
 # How `Module.load_weights` begins its complaints.
@@ -20,12 +21,13 @@ _MISFITS = ("Missing ", "Received ", "Expected shape ")
 
 def load_module(source: ModelSource) -> nn.Module:
     """The weights stay in their files until they are evaluated."""
+    classes = model_classes if model_kind(source) == "chat" else encoder_classes
     with explained(source), source.clean_folder() as folder:
         return load_model(
             folder,
             lazy=True,
             model_config=loader_config(source.config),
-            get_model_classes=model_classes,
+            get_model_classes=classes,
             trust_remote_code=source.trusted,
         )[0]
 

@@ -7,6 +7,7 @@ import mlx.core as mx
 from mlx import nn
 from mlx_lm.utils import get_total_parameters
 
+from ds4.errors import ModelError
 from ds4.kernels.ops import Ops
 from ds4.kernels.selection import select_ops
 from ds4.model.architectures.experts import widen_experts
@@ -14,6 +15,7 @@ from ds4.model.forward.runner import Runner
 from ds4.model.install_kernels import install_kernels
 from ds4.model.loading import explained, load_module, quantization, weight_bytes
 from ds4.model.memory import check_fit, memory_budget
+from ds4.model.source.kind import model_kind
 from ds4.model.source.source import ModelSource
 from ds4.model.state.quantized import quantize_caches
 from ds4.settings import Settings
@@ -58,6 +60,8 @@ def prepare_model(
     """
     placement = placement or Placement()
     with placement.together():
+        if (kind := model_kind(source)) != "chat":
+            raise ModelError(f"{source.name} cannot chat, since it is a model of the {kind} kind")
         module = load_module(source)
         parameters = get_total_parameters(module)
         name = _adapt(module, source.name)

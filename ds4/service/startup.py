@@ -12,9 +12,11 @@ from ds4.engine.loop import StepLoop
 from ds4.engine.status import Profile
 from ds4.model.architectures.deepseek_v4.chat import ALIASES
 from ds4.model.architectures.deepseek_v4.config import MODEL_TYPE as DEEPSEEK_V4
+from ds4.model.source.kind import model_kind
 from ds4.model.source.source import ModelSource
 from ds4.model.source.tokenizer import load_tokenizer
 from ds4.service.defaults import Defaults
+from ds4.service.encoders.service import EncoderService
 from ds4.service.info import ModelInfo
 from ds4.service.request_log import RequestLog
 from ds4.service.service import Service
@@ -25,7 +27,19 @@ log = logging.getLogger(__name__)
 
 def start(settings: Settings, host: Host | None = None) -> Service:
     host = host or Host()
+    return _start_chat(host.find(settings), settings, host)
+
+
+def start_any(settings: Settings, host: Host | None = None) -> Service | EncoderService:
+    """Like `start`, but the model may also be an embedding model or a reranker."""
+    host = host or Host()
     source = host.find(settings)
+    if model_kind(source) == "chat":
+        return _start_chat(source, settings, host)
+    return EncoderService(source, settings)
+
+
+def _start_chat(source: ModelSource, settings: Settings, host: Host) -> Service:
     log.info("Loading %s", source.name)
     tokenizer = load_tokenizer(source)
     template = load_template(tokenizer, settings.chat_template)

@@ -2,7 +2,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from ds4.kernels.layers import Matrix, Rotation
+from ds4.kernels.layers import GeluMlp, LayerNorm, Matrix, Rotation
 from tests.kernels import references
 from tests.kernels.backends import each_backend, each_cpu, each_dtype, ops_for, tolerance
 from tests.kernels.references import Maker, assert_close, exact
@@ -164,3 +164,44 @@ def test_fused_layers(backend, dtype, bits, value_bits):
     assert_close(ops.block_end(block)(x, attended), expected, allowed)
     expected = references.swiglu(block.feed_forward, exact(x))
     assert_close(ops.swiglu(block.feed_forward)(x), expected, allowed)
+
+
+@each_backend
+@each_dtype
+def test_layer_norm(backend, dtype):
+    make = Maker(dtype)
+    norm, x = LayerNorm(make.noise(70), make.noise(70), 0.1), make.noise(2, 5, 70) + 3
+    centred = exact(x) - exact(x).mean(-1, keepdims=True)
+    scaled = centred / np.sqrt(centred.var(-1, keepdims=True) + 0.1)
+    expected = scaled * exact(norm.weight) + exact(norm.bias)
+    assert_close(ops_for(backend).layer_norm(norm)(x), expected, tolerance(backend, dtype))
+
+
+@each_cpu
+@pytest.mark.parametrize(("tanh", "gated"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize("bits", [None, 8])
+def test_gelu_mlp(backend, tanh, gated, bits):
+    make = Maker(mx.float32)
+    hidden = 128 if bits else 70
+    gate = make.matrix(hidden, 64, bits) if gated else None
+    weights = GeluMlp(
+        make.matrix(hidden, 64, bits, bias=True), make.matrix(40, hidden, bits), gate, tanh
+    )
+    x = make.noise(101, 64) * 3
+    expected = exact(ops_for("plain").gelu_mlp(weights)(x))
+    assert_close(ops_for(backend).gelu_mlp(weights)(x), expected, 2e-5)
+
+
+@each_backend
+@pytest.mark.parametrize("lengths", [[1], [7, 7], [3, 270, 1, 40]])
+@pytest.mark.parametrize(("causal", "reach"), [(False, None), (True, None), (False, 5), (True, 5)])
+def test_attention_stays_within_each_sequence_and_its_reach(backend, lengths, causal, reach):
+    make, rows = Maker(mx.float32), sum(lengths)
+    q, k, v = make.noise(rows, 4, 16), make.noise(rows, 2, 16), make.noise(rows, 2, 16)
+    owner, age = np.repeat(range(len(lengths)), lengths), np.arange(rows)[:, None] - np.arange(rows)
+    seen = (owner[:, None] == owner) & (abs(age) <= (reach or rows)) & ((age >= 0) | (not causal))
+    keys, values = (exact(x).repeat(2, axis=1).swapaxes(0, 1) for x in (k, v))
+    weights = np.exp(exact(q).swapaxes(0, 1) @ keys.swapaxes(1, 2) * 0.3) * seen
+    expected = (weights / weights.sum(-1, keepdims=True) @ values).swapaxes(0, 1)
+    result = ops_for(backend).attend_whole(q, k, v, lengths, 0.3, causal=causal, reach=reach)
+    assert_close(result, expected, 2e-5)

@@ -128,7 +128,7 @@ def test_a_cache_that_cannot_be_written(hub, tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "complaint"),
-    [({"model_type": "bert"}, "'bert'"), ({"model_file": "custom.py"}, "--trust-remote-code")],
+    [({"model_type": "t5"}, "'t5'"), ({"model_file": "custom.py"}, "--trust-remote-code")],
 )
 def test_a_model_that_cannot_run_is_refused_before_its_weights_come(hub, change, complaint):
     edit_config(hub.folder, **change)

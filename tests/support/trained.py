@@ -13,8 +13,11 @@ from mlx_lm import utils
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+E5 = "intfloat/e5-small-v2"
+CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
-_FILES = ["*.json", "*.jinja", "model*.safetensors", "merges.txt"]
+_FILES = ["*.json", "*.jinja", "model*.safetensors", "merges.txt", "vocab.txt"]
 
 
 def download(name):

@@ -1,12 +1,21 @@
 """Which classes build a model: mlx-lm's, or ours. This is the hook that its loader calls."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
 from mlx_lm.utils import _get_classes
 
+from ds4.errors import ModelError
 from ds4.model.architectures.deepseek_v4 import config as v4_config
 from ds4.model.architectures.deepseek_v4 import model as v4_model
+from ds4.model.architectures.encoders import bert, decoders
+
+ENCODERS = {
+    **dict.fromkeys(bert.MODEL_TYPES, bert.Bert),
+    "qwen3": decoders.Qwen3,
+    "gemma3_text": decoders.Gemma3,
+}
 
 
 def model_classes(config: dict[str, Any]) -> tuple[Any, Any]:
@@ -24,6 +33,16 @@ def model_classes(config: dict[str, Any]) -> tuple[Any, Any]:
         return model
 
     return build, arguments_class
+
+
+def encoder_classes(config: dict[str, Any]) -> tuple[Any, Any]:
+    """`model_classes` for an embedding model or a reranker, whose arguments are its config."""
+    if config.get("model_type") not in ENCODERS:
+        raise ModelError(
+            f"ds4 embeds and reranks with the architectures {', '.join(ENCODERS)}, "
+            f"and this model's is {config.get('model_type')!r}"
+        )
+    return ENCODERS[config["model_type"]], SimpleNamespace(from_dict=dict)
 
 
 def loader_config(config: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ds4.errors import ModelError
-from ds4.model.architectures.classes import model_classes
+from ds4.model.architectures.classes import ENCODERS, model_classes
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 _CONTEXT_KEYS = (
@@ -30,16 +30,20 @@ def read_text(path: Path) -> str:
         raise ModelError(f"{path} is not UTF-8 ({error}); save it as UTF-8") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_any_json(path: Path) -> Any:
     try:
         # From bytes, json finds the encoding itself and skips a byte order mark.
-        value = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
         raise ModelError(
             f"{path} is not valid JSON ({error}); repair it or download it again"
         ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    value = read_any_json(path)
     if not isinstance(value, dict):
         raise ModelError(f"{path} is not a JSON object; repair it or download it again")
     return value
@@ -63,7 +67,7 @@ def check_config(config: dict[str, Any], folder: Path, trusted: bool) -> None:
             raise ModelError(f"{path} names {code!r}, which is missing; download it again")
     elif not isinstance(architecture, str):
         raise ModelError(f"{path} names no model_type; use a model in Hugging Face or MLX format")
-    else:
+    elif architecture not in ENCODERS:
         try:
             model_classes(config)
         except (ValueError, TypeError, AttributeError) as error:
@@ -86,7 +90,7 @@ def context_length(config: dict[str, Any]) -> int | None:
         if not isinstance(section, dict):
             continue
         for key in _CONTEXT_KEYS:
-            if length := _positive(section.get(key)):
+            if length := positive(section.get(key)):
                 return int(max(length, _yarn_length(section)))
     return None
 
@@ -96,9 +100,9 @@ def _yarn_length(section: dict[str, Any]) -> float:
     rope = section.get("rope_scaling") or section.get("rope_parameters")
     if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type")) != "yarn":
         return 0
-    return _positive(rope.get("original_max_position_embeddings")) * _positive(rope.get("factor"))
+    return positive(rope.get("original_max_position_embeddings")) * positive(rope.get("factor"))
 
 
-def _positive(value: Any) -> float:
+def positive(value: Any) -> float:
     """The value if it is a plausible size, else 0. Some configs write "no limit" as -1 or 1e30."""
     return value if type(value) in (int, float) and 0 < value < 2**31 else 0

@@ -32,6 +32,7 @@ from ds4.model.source.download import (
     progress_bars,
     repository_folder,
 )
+from ds4.model.source.kind import ENCODER_FILES
 from ds4.model.source.source import JSON_FILES, ModelSource
 from ds4.model.source.weight_files import INDEX, choose_weight_files, find_weight_files, gguf_error
 
@@ -40,6 +41,7 @@ log = logging.getLogger(__name__)
 _VOCABULARIES = ["tokenizer.json", "vocab.*", "tekken.json", "*.model", "*.tiktoken"]
 _SMALL_FILES = [
     *JSON_FILES,
+    *ENCODER_FILES,
     INDEX,
     *_VOCABULARIES,
     "merges.txt",

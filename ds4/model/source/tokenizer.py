@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from mlx_lm import utils
-from transformers import PreTrainedTokenizerBase, TokenizersBackend
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, TokenizersBackend
 
 from ds4.chat.tokenizer import CallParser, Tokenizer
 from ds4.errors import ModelError
@@ -32,6 +32,23 @@ def load_tokenizer(source: ModelSource) -> Tokenizer:
     if "a" not in tokenizer.decode(tokenizer.encode("a")).split():
         raise ModelError(f"{source.path} has no usable tokenizer.json or tokenizer.model")
     return tokenizer
+
+
+def load_encoder_tokenizer(source: ModelSource) -> Any:
+    """transformers' own tokenizer, which knows what to put around a text or a pair."""
+    try:
+        with source.clean_folder((*_TEXT_FILES, "vocab.txt")) as folder:
+            inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=source.trusted)
+    except ModelError:
+        raise
+    except Exception as error:
+        raise _explain(source, error) from error
+    if (
+        not isinstance(inner, TokenizersBackend)
+        or len(inner) <= len(inner.added_tokens_decoder) + 1
+    ):
+        raise ModelError(f"{source.path} has no usable tokenizer.json")
+    return inner
 
 
 def _adapt(wrapper: Any, source: ModelSource) -> Tokenizer:
