@@ -64,7 +64,7 @@ def test_an_empty_name_or_a_file(model_copy):
         (b"\xff\x00\xfe", "is not valid JSON"),
         (b"[]", "is not a JSON object"),
         (b"{}", "names no model_type"),
-        (b'{"model_type": "bert"}', "names the architecture 'bert'"),
+        (b'{"model_type": "t5"}', "names the architecture 't5'"),
         (b'{"model_type": "cache"}', "names the architecture 'cache'"),
     ],
 )
