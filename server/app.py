@@ -26,6 +26,7 @@ from ds4.server.llama.infill import infill
 from ds4.server.ollama import models as ollama_models
 from ds4.server.ollama import routes as ollama
 from ds4.server.ollama.call_ids import CallIds
+from ds4.server.ollama.management import Management
 from ds4.server.openai.chat import chat_completions
 from ds4.server.openai.completions import completions
 from ds4.server.openai.models import get_model, list_models
@@ -41,7 +42,7 @@ _VERSIONED = re.compile(
 
 
 def create_app(gateway: Gateway, access: Access) -> ASGIApp:
-    store = ResponseStore()
+    store, management = ResponseStore(), Management(gateway, access)
     gets: dict[str, Handler] = {
         "/": page_file,
         "/page/{name:path}": page_file,
@@ -67,6 +68,7 @@ def create_app(gateway: Gateway, access: Access) -> ASGIApp:
         "/detokenize": partial(inspection.detokenize, gateway),
         "/apply-template": partial(inspection.apply_template, gateway),
         "/infill": partial(infill, gateway),
+        "/api/pull": management.pull,
         "/api/chat": partial(ollama.chat, gateway, CallIds()),
         "/api/generate": partial(ollama.generate, gateway),
     }
@@ -78,6 +80,7 @@ def create_app(gateway: Gateway, access: Access) -> ASGIApp:
                 Route(path, _Prepared(gateway.intake, endpoint), methods=["POST"])
                 for path, endpoint in posts.items()
             ),
+            Route("/api/delete", _Prepared(gateway.intake, management.delete), methods=["DELETE"]),
             Route("/api/show", show, methods=["POST"]),
             Route("/v1/responses/{id}", partial(responses.delete, store), methods=["DELETE"]),
         ],

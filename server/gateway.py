@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ds4.model.library.local_model import Kind, LocalModel
 from ds4.server.common.encoder import Encoder
 from ds4.server.common.keep_alive import read_keep_alive
 from ds4.server.http.delivery import Connection, Streamed, Whole
@@ -22,9 +24,7 @@ from ds4.server.http.wire import Frame, Json, json_response
 from ds4.server.leases import AwaitingModel, Leased
 from ds4.server.metrics import Metrics
 from ds4.service.events import Event, Failed, Finished, PromptScored
-from ds4.service.models.catalogue import Kind, LocalModel
 from ds4.service.models.registry import Registry
-from ds4.service.models.slot import Loaded
 from ds4.service.requests import ChatRequest, CompletionRequest
 from ds4.service.service import Service
 
@@ -66,13 +66,14 @@ class Gateway:
     def with_model(
         self,
         target: Target,
-        answer: Callable[[Loaded], Response],
+        answer: Callable[[Any], Response],
         encoder: Encoder | None = None,
         stream: bool = False,
     ) -> Response:
         """Calls `answer` once the model is loaded, and keeps it so until the response has ended.
 
-        `encoder` writes the keep-alives during a load. `answer` must not ask for a model again.
+        `answer` gets a Service or an EncoderService, by the target's kind, and must not ask for a
+        model again. `encoder` writes the keep-alives during a load.
         """
         lease = self.models.acquire(target.model, target.keep_seconds)
         if lease.ready.done():

@@ -27,12 +27,17 @@ def add_access(parser: argparse.ArgumentParser) -> None:
         metavar="ORIGINS",
         help="also answer these web origins and their host names, comma-separated; * for all",
     )
+    parser.add_argument(
+        "--allow-model-management",
+        action="store_true",
+        help="let clients download and delete models, through /api/pull and /api/delete",
+    )
 
 
 def read_access(arguments: argparse.Namespace) -> "Access":
     from ds4.server.http.access import Access  # Late, so that --help answers at once.
 
-    return Access(arguments.api_key, frozenset(arguments.cors))
+    return Access(arguments.api_key, frozenset(arguments.cors), arguments.allow_model_management)
 
 
 def _key(text: str) -> str:

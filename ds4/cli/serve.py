@@ -1,17 +1,23 @@
 """The ds4-server command."""
 
 import logging
+import math
 import os
-from collections.abc import Sequence
-from typing import get_args
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, get_args
 
 from ds4.cli.access import add_access, read_access
-from ds4.cli.console import as_command, running
+from ds4.cli.console import as_command
 from ds4.cli.log import show_log
 from ds4.cli.options import add_settings, new_parser, read_settings
 from ds4.cli.values import whole_number
 from ds4.errors import Ds4Error
-from ds4.settings import Parallel
+from ds4.interrupts import always_closing
+from ds4.settings import Parallel, Settings
+
+if TYPE_CHECKING:
+    from ds4.service.models.registry import Registry
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -27,11 +33,23 @@ def main(argv: Sequence[str] | None = None) -> None:
         default="auto",
         help="how to split the model among the ranks of mlx.launch (default: %(default)s)",
     )
+    parser.add_argument(
+        "--only-model", action="store_true", help="answer to every name with the one --model"
+    )
+    parser.add_argument(
+        "--idle-unload",
+        type=whole_number(-1, 10**9),
+        default=300,
+        metavar="SECONDS",
+        help="unload any model but the default after this long idle; -1 is never (default: 300)",
+    )
     add_settings(parser)
     arguments = parser.parse_args(argv)
     show_log(logging.INFO, private=arguments.trace is None)
     with as_command(parser.prog):
         settings, access = read_settings(arguments), read_access(arguments)
+        if arguments.only_model and access.manages_models:
+            raise Ds4Error("--allow-model-management cannot be used with --only-model")
         if "MLX_RANK" in os.environ:
             from ds4.cluster.serving import join, run_rank
 
@@ -42,10 +60,34 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise Ds4Error("--parallel needs two or more ranks, started with mlx.launch")
         # Imported late, so that --help and a taken port answer at once.
         from ds4.server.run import listen, serve
-        from ds4.service.models.registry import Registry
 
-        with listen(arguments.host, arguments.port) as sock, running(settings) as service:
-            serve(Registry.of(service), sock, access)
+        idle_seconds = math.inf if arguments.idle_unload < 0 else arguments.idle_unload
+        opening = _one_model(settings) if arguments.only_model else _models(settings, idle_seconds)
+        with listen(arguments.host, arguments.port) as sock, opening as models:
+            serve(models, sock, access)
+
+
+@contextmanager
+def _one_model(settings: Settings) -> Iterator["Registry"]:
+    from ds4.service.models.registry import Registry
+    from ds4.service.startup import start_any
+
+    loaded = start_any(settings)
+    with always_closing(loaded.close):
+        yield Registry.of(loaded)
+
+
+@contextmanager
+def _models(settings: Settings, idle_seconds: float) -> Iterator["Registry"]:
+    from ds4.model.library.catalogue import Catalogue
+    from ds4.service.models.loader import open_registry
+
+    models = open_registry(settings, Catalogue(settings.model_dirs), idle_seconds)
+    with always_closing(models.pool.close):
+        yield models
+    if models.pool.is_loading:
+        # The checkpoints are saved, and an orderly exit would tear MLX down under the load.
+        os._exit(0)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ class Access:
     key: str | None = field(default=None, repr=False)
     origins: frozenset[str] = frozenset()
     """Foreign origins to let in, spelled as browsers send them."""
+    manages_models: bool = False
+    """Whether clients may download and delete models."""
 
     def accepts_key(self, headers: Headers) -> bool:
         if self.key is None:

@@ -100,6 +100,10 @@ class Intake:
         counts = (stages["uploading"], stages["waiting"], stages["preparing"])
         return IntakeStatus(*counts, held_bytes=self._held_bytes)
 
+    @property
+    def is_stopped(self) -> bool:
+        return self._stopped
+
     def stop(self) -> None:
         """Every request that is not prepared yet is answered with a ShutdownError."""
         self._stopped = True

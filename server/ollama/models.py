@@ -8,9 +8,9 @@ from datetime import UTC, datetime
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ds4.model.library.local_model import LocalModel
 from ds4.server.gateway import Gateway
 from ds4.server.http.wire import Json, json_response
-from ds4.service.models.catalogue import LocalModel
 from ds4.service.models.registry import Listing
 
 # Clients turn features on by Ollama's version, so this names the API level and not our release.

@@ -9,8 +9,8 @@ import pytest
 
 from ds4.engine.status import Status
 from ds4.errors import EngineError, ModelError
+from ds4.model.library.local_model import LocalModel
 from ds4.service.models import pool as pool_module
-from ds4.service.models.catalogue import LocalModel
 from ds4.service.models.eviction import Demand, fit_together
 from ds4.service.models.pool import Pool
 from ds4.service.service import Service
@@ -267,7 +267,8 @@ def test_closing_fails_waiting_requests_and_does_not_wait_for_a_load(new_pool, l
     loader.may_load.clear()
     waiting = pool.acquire(C)
     wait_until(lambda: "+c" in loader.record)
-    assert not pool.close()
+    pool.close()
+    assert pool.is_loading
     assert loader.record[3:] == ["close a", "close b"]
     with pytest.raises(EngineError, match="shutting down"):
         waiting.ready.result(timeout=0)

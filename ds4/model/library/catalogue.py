@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ds4.errors import ModelError
-from ds4.model.library.local_model import LocalModel, inspect_entry
+from ds4.model.library.inspection import inspect_entry
+from ds4.model.library.local_model import LocalModel
 from ds4.model.library.places import Entry, find_entries
 from ds4.settings import Settings
 

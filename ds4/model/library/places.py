@@ -5,14 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from ds4.errors import ModelError
+from ds4.model.library.local_model import Origin
 from ds4.model.source.config import read_json, read_text
 from ds4.model.source.download import hub_cache
 from ds4.paths import quantized_folder
-
-Origin = Literal["folder", "hub", "ds4", "lm-studio"]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 from ds4.errors import ModelError
 from ds4.model.library.catalogue import Catalogue
-from ds4.model.library.local_model import LocalModel, inspect_entry
+from ds4.model.library.inspection import inspect_entry
+from ds4.model.library.local_model import LocalModel
 from ds4.model.library.places import Entry
 from ds4.model.source import hub
 from ds4.model.source.download import Progress

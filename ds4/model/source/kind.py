@@ -2,15 +2,13 @@
 
 import re
 from pathlib import Path
-from typing import Literal
 
 from ds4.errors import ModelError
 from ds4.model.architectures.encoders import bert
 from ds4.model.architectures.encoders.network import is_classifier
+from ds4.model.library.local_model import Kind
 from ds4.model.source.config import read_any_json
 from ds4.model.source.source import ModelSource
-
-Kind = Literal["chat", "embedding", "reranker"]
 
 ENCODER_FILES = [
     "modules.json",

@@ -12,8 +12,9 @@ from typing import Any
 from ds4.errors import ModelError
 from ds4.model.architectures.encoders import bert
 from ds4.model.architectures.encoders.network import is_classifier
+from ds4.model.library.local_model import Kind
 from ds4.model.source.config import positive, read_json
-from ds4.model.source.kind import Kind, model_kind, read_modules
+from ds4.model.source.kind import model_kind, read_modules
 from ds4.model.source.source import ModelSource
 
 _POOLING_FLAGS = {

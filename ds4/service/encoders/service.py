@@ -16,8 +16,9 @@ from ds4.model.architectures.classes import encoder_classes
 from ds4.model.architectures.encoders import bert
 from ds4.model.architectures.encoders.network import is_classifier
 from ds4.model.encoder import EncoderInput, Vectors
+from ds4.model.library.local_model import Kind
 from ds4.model.loading import explained
-from ds4.model.source.kind import Kind, is_named_qwen3
+from ds4.model.source.kind import is_named_qwen3
 from ds4.model.source.recipe import Recipe, read_recipe
 from ds4.model.source.source import ModelSource
 from ds4.model.source.tokenizer import load_encoder_tokenizer

@@ -10,17 +10,22 @@ from ds4.chat.prompt.escaping import Escaper
 from ds4.chat.prompt.replay import SampledTurn
 from ds4.chat.prompt.template import load_template
 from ds4.engine.host import Host
-from ds4.errors import Ds4Error
+from ds4.errors import Ds4Error, ModelError, RequestError
 from ds4.model import device
+from ds4.model.library.catalogue import Catalogue
+from ds4.model.library.local_model import LocalModel
+from ds4.model.library.pull import pull
+from ds4.model.library.removal import plan_removal
 from ds4.model.memory import check_fit, memory_budget
+from ds4.model.source.download import Progress
 from ds4.model.source.find import find_model
 from ds4.model.source.source import ModelSource
 from ds4.model.source.tokenizer import load_tokenizer
-from ds4.service.models.catalogue import Catalogue, LocalModel
-from ds4.service.models.pool import Abilities, Pool
-from ds4.service.models.registry import Registry, describe
+from ds4.service.models.pool import Pool
+from ds4.service.models.registry import Abilities, Registry, describe
 from ds4.service.models.slot import Loaded
-from ds4.service.startup import start
+from ds4.service.service import Service
+from ds4.service.startup import start_any
 from ds4.settings import Settings
 
 _MOST_REBUILD_SECONDS = 30.0
@@ -30,15 +35,22 @@ _MOST_REBUILD_SECONDS = 30.0
 def open_registry(settings: Settings, catalogue: Catalogue, idle_seconds: float) -> Registry:
     """Loads the default model, which alone may be downloaded. Close the result's `pool`."""
     source = Host().find(settings)
-    loaded = start(settings, _SharedHost(source))
+    loaded = start_any(settings, _SharedHost(source))
     default = describe(loaded, source.path)
+    for listed in catalogue.models():
+        if listed.path.resolve() == source.path.resolve():
+            aliases = (*default.aliases, *listed.aliases)
+            default = replace(default, aliases=aliases, origin=listed.origin)
     pool = Pool(memory_budget(settings), {default.name}, idle_seconds)
     pool.adopt(default, loaded)
-    pool.start(ModelLoader(default, settings, catalogue))
-    return Registry(default, pool, catalogue)
+    loader = ModelLoader(default, settings, catalogue)
+    pool.start(loader)
+    return Registry(default, pool, loader)
 
 
 class ModelLoader:
+    """The pool's `Loader` and the registry's `Library`."""
+
     def __init__(self, default: LocalModel, settings: Settings, catalogue: Catalogue) -> None:
         self._default = default
         self._settings = settings
@@ -47,6 +59,22 @@ class ModelLoader:
         """The remembered tool calls of each model that has been unloaded."""
         self._abilities: dict[LocalModel, Abilities] = {}
         self._abilities_lock = threading.Lock()
+
+    def models(self) -> list[LocalModel]:
+        return self._catalogue.models()
+
+    def find(self, name: str) -> LocalModel | None:
+        return self._catalogue.find(name)
+
+    def pull(self, name: str, progress: Progress) -> None:
+        pull(name, progress, self._catalogue)
+
+    def remove(self, model: LocalModel) -> None:
+        try:
+            removal = plan_removal(self._catalogue, model.name)
+        except ModelError as error:
+            raise RequestError(str(error), "model") from None
+        removal.carry_out()
 
     def abilities(self, model: LocalModel) -> Abilities:
         with self._abilities_lock:  # Each tokenizer takes much memory while it is read.
@@ -60,16 +88,20 @@ class ModelLoader:
 
     def load(self, model: LocalModel) -> Loaded:
         settings = self._settings_for(model)
-        service = start(settings, _SharedHost(self._source(model, settings)))
-        if model in self._calls:
-            service.resume(self._calls.pop(model))
-        service.chat_format.build_token_trie()
+        loaded = start_any(settings, _SharedHost(self._source(model, settings)))
+        if isinstance(loaded, Service):
+            if model in self._calls:
+                loaded.resume(self._calls.pop(model))
+            loaded.chat_format.build_token_trie()
         gc.freeze()  # Or each full collection would stop every thread while it walks the model.
-        return service
+        return loaded
 
     def unload(self, model: LocalModel, loaded: Loaded) -> None:
         gc.unfreeze()  # A frozen cycle would keep the weights.
-        self._calls[model] = loaded.suspend(_MOST_REBUILD_SECONDS)
+        if isinstance(loaded, Service):
+            self._calls[model] = loaded.suspend(_MOST_REBUILD_SECONDS)
+        else:
+            loaded.close()
 
     def collect(self) -> None:
         gc.collect()

@@ -8,13 +8,13 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from ds4.engine.status import Status
 from ds4.errors import Ds4Error, EngineError, ModelError
-from ds4.service.models.catalogue import LocalModel
+from ds4.model.library.local_model import LocalModel
 from ds4.service.models.eviction import choose_victims, fit_together
-from ds4.service.models.slot import Loaded, Slot, State, combine, lasting
+from ds4.service.models.slot import Loaded, Slot, State, combine, lasting, status_of
 from ds4.service.service import Service
 
 log = logging.getLogger(__name__)
@@ -24,16 +24,8 @@ _RETRY_SECONDS = 30.0
 """How long a failed load is remembered, so that a client's retries evict nothing."""
 
 
-class Abilities(NamedTuple):
-    thinks: bool = False
-    can_infill: bool = False
-
-
 class Loader(Protocol):
-    """Its methods block. All but `abilities` are called on the pool's thread."""
-
-    def abilities(self, model: LocalModel) -> Abilities:
-        """What a chat model's tokenizer and template show, without its weights."""
+    """Its methods block, and are called on the pool's thread."""
 
     def check(self, model: LocalModel) -> None:
         """Raises for all that can be found wrong without using memory."""
@@ -80,7 +72,7 @@ class Pool:
 
     def start(self, loader: Loader) -> None:
         """Until this is called, the pool only lends out what it has adopted."""
-        self.loader = loader
+        self._loader = loader
         threading.Thread(target=self._main, name="ds4-models", daemon=True).start()
 
     def status(self) -> Status:
@@ -88,11 +80,16 @@ class Pool:
             statuses = [self._past, Status(waiting=len(self._waiting))]
             for slot in self._slots.values():
                 if slot.loaded:
-                    status = slot.loaded.status()
+                    status = status_of(slot.loaded)
                     # An engine that is closing calls itself unhealthy.
                     is_healthy = status.healthy or slot.state == "unloading"
                     statuses.append(replace(status, healthy=is_healthy))
         return replace(combine(statuses), budget_bytes=self.budget_bytes)
+
+    @property
+    def is_loading(self) -> bool:
+        with self._changed:
+            return bool(self._in_state("loading"))
 
     def is_awaited(self, slot: Slot) -> bool:
         """Whether it is being loaded, or waits its turn to be."""
@@ -145,11 +142,8 @@ class Pool:
                 slot.keep_seconds = 0
                 self._changed.notify()
 
-    def close(self) -> bool:
-        """Fails the requests that wait, and closes every model.
-
-        Returns False if a load is still under way, which cannot be interrupted.
-        """
+    def close(self) -> None:
+        """Fails the requests that wait, and closes every model. A load under way goes on."""
         with self._changed:
             self._closed = True
             self._fail(self._waiting, EngineError, "the server is shutting down")
@@ -158,7 +152,6 @@ class Pool:
             loaded = [slot.loaded for slot in self._in_state("loaded") if slot.loaded]
         for each in loaded:
             each.close()
-        return not self._in_state("loading")
 
     def _main(self) -> None:
         while True:
@@ -224,7 +217,7 @@ class Pool:
 
     def _check(self, slot: Slot) -> None:
         try:
-            self.loader.check(slot.model)
+            self._loader.check(slot.model)
         except Exception as error:
             self._refuse(slot, error, retry_seconds=0)
         else:
@@ -236,7 +229,7 @@ class Pool:
 
     def _load(self, slot: Slot) -> None:
         try:
-            loaded = self.loader.load(slot.model)
+            loaded = self._loader.load(slot.model)
         except BaseException as error:  # A panic in a tokenizer's Rust is no Exception.
             self._refuse(slot, error, _RETRY_SECONDS)
         else:
@@ -246,12 +239,12 @@ class Pool:
                     return
             loaded.close()
             slot.state = "unloaded"
-        self.loader.collect()
+        self._loader.collect()
 
     def _set_loaded(self, slot: Slot, loaded: Loaded) -> None:
         slot.state, slot.loaded, slot.is_victim, slot.is_checked = "loaded", loaded, False, False
-        slot.weight_bytes = loaded.status().weight_bytes
-        slot.info = loaded.info
+        slot.weight_bytes = status_of(loaded).weight_bytes
+        slot.info = loaded.info if isinstance(loaded, Service) else None
         slot.keep_seconds = math.inf if slot.model.name in self._exempt else self._idle_seconds
         slot.used_at = time.monotonic()
         self._grant()
@@ -280,14 +273,14 @@ class Pool:
         assert slot.loaded is not None
         log.info("Unloading %s, %s", slot.model.name, reason)
         try:
-            self.loader.unload(slot.model, slot.loaded)
+            self._loader.unload(slot.model, slot.loaded)
         except Exception:
             log.exception("Could not unload %s cleanly", slot.model.name)
         with self._changed:
-            self._past = combine([self._past, lasting(slot.loaded.status())])
+            self._past = combine([self._past, lasting(status_of(slot.loaded))])
             slot.state, slot.loaded = "unloaded", None
             self._changed.notify_all()
-        self.loader.collect()
+        self._loader.collect()
 
     def _share_limits(self) -> None:
         for slot in self._in_state("loaded"):

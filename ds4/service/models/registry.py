@@ -2,19 +2,39 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Protocol, Self
 
 from ds4.engine.status import Status
 from ds4.errors import RequestError
+from ds4.model.library.local_model import Kind, LocalModel
 from ds4.service.info import ModelInfo
-from ds4.service.models.catalogue import Catalogue, Kind, LocalModel
-from ds4.service.models.pool import Abilities, Lease, Pool
-from ds4.service.models.slot import Loaded, State
-from ds4.service.service import Service
+from ds4.service.models.pool import Lease, Pool
+from ds4.service.models.slot import Loaded, State, status_of
 
 _KINDS = {"chat": "a chat model", "embedding": "an embedding model", "reranker": "a reranker"}
+
+
+class Abilities(NamedTuple):
+    thinks: bool = False
+    can_infill: bool = False
+
+
+class Library(Protocol):
+    """The models on disk. Its methods block."""
+
+    def models(self) -> list[LocalModel]: ...
+
+    def find(self, name: str) -> LocalModel | None: ...
+
+    def abilities(self, model: LocalModel) -> Abilities:
+        """What a chat model's tokenizer and template show, without its weights."""
+
+    def pull(self, name: str, progress: Callable[[str, int, int], None]) -> None: ...
+
+    def remove(self, model: LocalModel) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -26,35 +46,36 @@ class Listing:
     """What a chat model's last load found out."""
     expires_at: float = math.inf
     """When it will be unloaded if no request comes, in seconds since the epoch."""
-    loaded: Loaded | None = None
+    loaded: "Loaded | None" = None
     """Only to read facts from. To run a request on it takes a lease."""
 
     @property
     def context(self) -> int | None:
-        return self.info.context if self.info else self.model.context
+        info = self.loaded.info if self.loaded else self.info
+        return info.context if info else self.model.context
 
 
 class Registry:
     """Safe to use from any thread. Looking up or listing names may read the models' folders."""
 
-    def __init__(self, default: LocalModel, pool: Pool, catalogue: Catalogue | None) -> None:
-        """Without a catalogue, every name means `default`, which is never unloaded."""
+    def __init__(self, default: LocalModel, pool: Pool, library: Library | None) -> None:
+        """Without a library, every name means `default`, which is never unloaded."""
         self.default = default
         self.pool = pool
-        self.catalogue = catalogue
+        self._library = library
 
     @classmethod
-    def of(cls, service: Service) -> Self:
+    def of(cls, loaded: Loaded) -> Self:
         """Serves this one model, which the caller closes."""
-        model, pool = describe(service, Path()), Pool(service.status().budget_bytes)
-        pool.adopt(model, service)
+        model, pool = describe(loaded, Path()), Pool(status_of(loaded).budget_bytes)
+        pool.adopt(model, loaded)
         return cls(model, pool, None)
 
     def find(self, name: str) -> LocalModel | None:
         """The local model of that name. No path is opened, and nothing is downloaded."""
         if name.removesuffix(":latest") in (self.default.name, *self.default.aliases):
             return self.default
-        found = self.catalogue.find(name) if self.catalogue and name else None
+        found = self._library.find(name) if self._library and name else None
         return self.default if found and self._is_default(found) else found
 
     def resolve(self, name: str, kind: Kind | None = "chat") -> LocalModel:
@@ -74,16 +95,16 @@ class Registry:
             return choices[0]
         remedy = f"name one of {', '.join(model.name for model in choices)}"
         if not choices:
-            remedy = "get one with `ds4 pull`" if self.catalogue else "this server has one model"
+            remedy = "get one with `ds4 pull`" if self._library else "this server has one model"
         raise RequestError(f"this route needs {_KINDS[kind]}; {remedy}", "model")
 
     def acquire(self, model: LocalModel, keep_seconds: float | None = None) -> Lease:
         """Never blocks. The model is loaded if need be, and the lease says when it is ready."""
-        return self.pool.acquire(model, keep_seconds if self.catalogue else None)
+        return self.pool.acquire(model, keep_seconds if self._library else None)
 
     def expire(self, model: LocalModel) -> None:
         """Unloads the model as soon as it is idle."""
-        if self.catalogue:
+        if self._library:
             self.pool.expire(model.name)
 
     def listings(self) -> list[Listing]:
@@ -110,14 +131,34 @@ class Registry:
 
     def abilities(self, model: LocalModel) -> Abilities:
         """Of a chat model that has not been loaded. The first call reads its tokenizer."""
-        return self.pool.loader.abilities(model)
+        return self._several().abilities(model)
+
+    def pull(self, name: str, progress: Callable[[str, int, int], None]) -> None:
+        """A model that is loaded goes on with its old files until its next load."""
+        self._several().pull(name, progress)
+
+    def remove(self, model: LocalModel) -> None:
+        """Deletes its files and unloads it. Raises RequestError if it is the default or in use."""
+        if model == self.default:
+            raise RequestError(f"{model.name} is this server's default model", "model")
+        if (slot := self.pool.slots().get(model.name)) and (
+            slot.leases or self.pool.is_awaited(slot)
+        ):
+            raise RequestError(f"{model.name} is in use; try again when it is idle", "model")
+        self._several().remove(model)
+        self.expire(model)
 
     def status(self) -> Status:
         """Of all the loaded models together."""
         return self.pool.status()
 
+    def _several(self) -> Library:
+        if self._library is None:
+            raise RequestError("this server serves one model only")
+        return self._library
+
     def _models(self) -> list[LocalModel]:
-        others = self.catalogue.models() if self.catalogue else []
+        others = self._library.models() if self._library else []
         return [self.default, *(model for model in others if not self._is_default(model))]
 
     def _is_default(self, model: LocalModel) -> bool:
@@ -130,12 +171,12 @@ def describe(loaded: Loaded, path: Path) -> LocalModel:
     return LocalModel(
         name=info.name,
         path=path,
-        kind="chat",
+        kind="chat" if isinstance(info, ModelInfo) else info.kind,
         weight_bytes=info.weight_bytes,
         modified=info.created,
         architecture=info.architecture,
         context=info.context,
         quantization=info.quantization,
         parameters=info.parameters,
-        aliases=info.aliases,
+        aliases=info.aliases if isinstance(info, ModelInfo) else (),
     )

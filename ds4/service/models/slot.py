@@ -4,15 +4,18 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from ds4.engine.status import Status
+from ds4.model.library.local_model import LocalModel
 from ds4.service.info import ModelInfo
-from ds4.service.models.catalogue import LocalModel
 from ds4.service.models.eviction import Demand
 from ds4.service.service import Service
 
-Loaded = Service
+if TYPE_CHECKING:  # It imports MLX, which the server must not reach.
+    from ds4.service.encoders.service import EncoderService
+
+Loaded: TypeAlias = "Service | EncoderService"
 State = Literal["unloaded", "loading", "loaded", "unloading"]
 
 _SAME_FOR_ALL = ("stalled_seconds", "disk_bytes", "gpu_bytes")
@@ -25,7 +28,7 @@ class Slot:
 
     model: LocalModel
     state: State = "unloaded"
-    loaded: Loaded | None = None
+    loaded: "Loaded | None" = None
     info: ModelInfo | None = None
     """A chat model's, which outlasts its unloading."""
     weight_bytes: int | None = None
@@ -45,10 +48,15 @@ class Slot:
 
     @property
     def demand(self) -> Demand:
-        model, loaded = self.model, self.loaded
-        live_bytes = loaded.status().live_bytes if isinstance(loaded, Service) else 0
+        model, live_bytes = self.model, status_of(self.loaded).live_bytes if self.loaded else 0
         weight_bytes = self.weight_bytes or model.weight_bytes
         return Demand(model.name, weight_bytes, model.kind == "chat", live_bytes)
+
+
+def status_of(loaded: Loaded) -> Status:
+    if isinstance(loaded, Service):
+        return loaded.status()
+    return Status(weight_bytes=loaded.info.weight_bytes)
 
 
 def combine(statuses: Sequence[Status]) -> Status:

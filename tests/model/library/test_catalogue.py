@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from ds4.errors import ModelError
-from ds4.model.library import local_model
+from ds4.model.library import inspection
 from ds4.model.library.catalogue import Catalogue
 from ds4.model.library.removal import plan_removal
 from ds4.model.source.find import find_model
@@ -97,8 +97,8 @@ def test_what_cannot_run_is_left_out_with_its_reason(home, put):
 
 def test_a_model_is_read_again_only_when_it_changes(home, put, monkeypatch):
     folder, catalogue, reads = put(home / "tiny"), Catalogue([home]), []
-    header = local_model._header
-    monkeypatch.setattr(local_model, "_header", lambda file: reads.append(file) or header(file))
+    header = inspection._header
+    monkeypatch.setattr(inspection, "_header", lambda file: reads.append(file) or header(file))
     assert catalogue.models() == catalogue.models()
     assert len(reads) == 1
     edit_config(folder, max_position_embeddings=12345)

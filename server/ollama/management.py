@@ -1,0 +1,117 @@
+"""/api/pull and /api/delete, which change the disk only with --allow-model-management."""
+
+import asyncio
+import hashlib
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
+
+from pydantic import model_validator
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ds4.cancellation import AbandonedError
+from ds4.server.common.shapes import Shape
+from ds4.server.gateway import Gateway
+from ds4.server.http.access import Access
+from ds4.server.http.body import invalid
+from ds4.server.http.delivery import Connection
+from ds4.server.http.errors import NotFoundError, Problem, ShutdownError
+from ds4.server.http.intake import RunningResponse, until_disconnect
+from ds4.server.http.wire import LINES, Json, json_response
+
+_SUCCESS = {"status": "success"}
+_PROGRESS_SECONDS = 0.2
+
+
+class ManagementBody(Shape):
+    model: str = ""
+    name: str = ""
+    """What older clients call `model`."""
+    stream: bool = True
+
+    @model_validator(mode="after")
+    def _names_a_model(self) -> Self:
+        if not (self.model or self.name):
+            raise invalid("model", "it is required")
+        return self
+
+
+class Management:
+    def __init__(self, gateway: Gateway, access: Access) -> None:
+        self._gateway = gateway
+        self._is_allowed = access.manages_models
+        self._downloads = ThreadPoolExecutor(1, thread_name_prefix="ds4-pull")
+
+    def pull(self, raw: Json) -> Response:
+        body, models = ManagementBody.read(raw), self._gateway.models
+        name = body.model or body.name
+        model = models.find(name)
+        # Clients pull a model to make sure of it, and only the hub's copies can be updated.
+        if model and not (self._is_allowed and model.origin == "hub"):
+            line = b"".join(LINES.pieces([_SUCCESS]))
+            return Response(
+                line, media_type=LINES.media_type if body.stream else "application/json"
+            )
+        if not self._is_allowed:
+            return _forbidden("the model is not on this machine; get it with `ds4 pull`")
+        return _Pull(self._gateway, self._downloads, name, body.stream)
+
+    def delete(self, raw: Json) -> Response:
+        body, models = ManagementBody.read(raw), self._gateway.models
+        if not self._is_allowed:
+            return _forbidden("remove the model with `ds4 rm`")
+        if (model := models.find(body.model or body.name)) is None:
+            raise NotFoundError("there is no local model of that name")
+        models.remove(model)
+        return Response()
+
+
+def _forbidden(remedy: str) -> Response:
+    problem = Problem(403, f"{remedy}, or start the server with --allow-model-management")
+    return json_response(problem.for_ollama(), problem.status)
+
+
+class _Pull(RunningResponse):
+    """The download stops when its client leaves or the server stops, and the next pull resumes."""
+
+    def __init__(
+        self, gateway: Gateway, downloads: ThreadPoolExecutor, name: str, stream: bool
+    ) -> None:
+        self._gateway = gateway
+        self._stream = stream
+        self._digest = "sha256:" + hashlib.sha256(name.encode(errors="replace")).hexdigest()
+        self._progress: Json = {"status": "pulling manifest"}
+        self._closed = threading.Event()
+        self._done: Future[None] = downloads.submit(gateway.models.pull, name, self._note)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._done.cancel()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection = Connection(send)
+        left = asyncio.create_task(until_disconnect(receive))
+        try:
+            if self._stream:
+                await connection.start(LINES.media_type)
+            while not (self._done.done() or left.done() or self._gateway.intake.is_stopped):
+                if self._stream:
+                    await connection.write(LINES.pieces([self._progress]))
+                await asyncio.sleep(_PROGRESS_SECONDS)
+        finally:
+            left.cancel()
+        error = self._done.exception() if self._done.done() else ShutdownError()
+        problem = Problem.of(error) if isinstance(error, Exception) else None
+        last = problem.for_ollama() if problem else _SUCCESS
+        if self._stream:
+            await connection.write(LINES.pieces([self._progress, last]), last=True)
+        else:
+            await json_response(last, problem.status if problem else 200)(scope, receive, send)
+
+    def _note(self, status: str, done_bytes: int, total_bytes: int) -> None:
+        if self._closed.is_set():
+            raise AbandonedError("the client left before the download ended")
+        # Clients draw one bar for each digest, and the counts are of the whole model.
+        counts = {"digest": self._digest, "total": total_bytes, "completed": done_bytes}
+        self._progress = {"status": status} | (counts if total_bytes else {})

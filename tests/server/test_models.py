@@ -1,0 +1,385 @@
+"""Several models in one server, through the real engine and the clients' SDKs."""
+
+import gc
+import json
+import math
+import shutil
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+from itertools import product
+
+import httpx2
+import mlx.core as mx
+import ollama
+import psutil
+import pytest
+
+from ds4.errors import ModelError, RequestError
+from ds4.model.library.catalogue import Catalogue
+from ds4.server.common.keep_alive import read_keep_alive
+from ds4.service.models import loader
+from ds4.service.models.loader import ModelLoader, open_registry
+from ds4.settings import Settings, Speculation
+from tests.server.deployment import (
+    BODIES,
+    CITY,
+    HELLO,
+    WEATHER,
+    Deployment,
+    assert_refused,
+    parse_frames,
+    raw_request,
+    wait_until,
+)
+from tests.support.hub import serving_hub
+from tests.support.script import Script
+from tests.support.serving import serving
+
+CHAT = "/v1/chat/completions"
+MB = 1 << 20
+HEAVY = {"intermediate_size": 4096}
+"""About 6.5 MB of weights."""
+ONE_AT_A_TIME = 14
+ANSWERS = {"first": "Ahoy matey!", "second": "Howdy partner!"}
+
+
+@pytest.fixture(scope="module")
+def folder(tiny_model, tmp_path_factory):
+    """Two thinking models that can be told apart by their answers, and one that calls a tool."""
+    root = tmp_path_factory.mktemp("models")
+    scripts = {
+        "first": Script(answer=("Ahoy", " matey!")),
+        "second": Script(answer=("Howdy", " partner!")),
+        "caller": Script(call=("get_weather", CITY)),
+    }
+    for seed, (name, script) in enumerate(scripts.items()):
+        shutil.copytree(tiny_model(script=script, config=HEAVY, seed=seed).path, root / name)
+    return root
+
+
+@contextmanager
+def several(folder, default="first", *, keep_alive=5.0, idle=math.inf, manages=False, **settings):
+    plain = {"kernels": "off", "speculation": Speculation(types=("none",))}
+    settings = Settings(model=str(folder / default), **plain | settings)
+    with ExitStack() as stack:
+        stack.callback(gc.unfreeze)
+        models = open_registry(settings, Catalogue([folder]), idle)
+        stack.callback(models.pool.close)
+        url = stack.enter_context(serving(models, keep_alive=keep_alive, manages=manages))
+        http = stack.enter_context(httpx2.Client(base_url=url, timeout=120, trust_env=False))
+        yield Deployment(None, models, url, http, stack)
+
+
+# Neither outlives its test, since all the models of a process draw on one budget.
+@pytest.fixture
+def roomy(folder):
+    with several(folder) as server:
+        yield server
+
+
+@pytest.fixture
+def tight(folder):
+    with several(folder, memory_mb=ONE_AT_A_TIME, keep_alive=0.02) as server:
+        yield server
+
+
+@contextmanager
+def slow_loads(then=None):
+    """Loads wait until the event that this yields is set."""
+    may_load, load = threading.Event(), ModelLoader.load
+
+    def held(self, model):
+        may_load.wait()
+        if then:
+            raise then
+        return load(self, model)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ModelLoader, "load", held)
+        try:
+            yield may_load
+        finally:
+            may_load.set()
+
+
+def loaded(server):
+    return {model.model for model in server.ollama.ps().models}
+
+
+def states(server):
+    return {entry["id"]: entry["state"] for entry in server.http.get("/v1/models").json()["data"]}
+
+
+def test_the_lists_have_every_model_with_the_default_first_and_load_none(folder):
+    with several(folder, "second") as server:
+        names = ["second", "caller", "first"]
+        assert [model.id for model in server.openai.models.list()] == names
+        assert [model.id for model in server.anthropic.models.list()] == names
+        assert [model.model for model in server.ollama.list().models] == names
+        assert server.openai.models.retrieve("first").id == "first"
+        shown = server.ollama.show("first")
+        assert shown.capabilities == ["completion", "tools", "thinking"]
+        assert shown.modelinfo["general.basename"] == "first"
+        assert server.http.get("/props?model=first").json()["is_sleeping"]
+        assert server.http.post("/api/show").json()["model_info"]["general.basename"] == "second"
+        assert states(server) == {"second": "loaded", "caller": "unloaded", "first": "unloaded"}
+        assert loaded(server) == {"second"}
+
+
+def test_every_api_answers_with_the_model_that_is_named(roomy):
+    names = [("second", "second"), ("SECOND:latest", "second"), ("haiku", "first")]
+    for path, (asked, name) in product(BODIES, names):
+        reply = roomy.post(path, model=asked)
+        assert reply["model"] == name
+        assert ANSWERS[name] in json.dumps(reply)
+
+
+def test_a_path_or_a_hub_name_gets_the_default_model(roomy, folder, tiny_model):
+    names = [tiny_model().path, folder / "second", "../second", "owner/absent", ""]
+    assert {roomy.post(CHAT, model=str(name))["model"] for name in names} == {"first"}
+
+
+def test_tokens_are_counted_by_the_model_that_is_named(roomy):
+    def count(model):
+        return len(roomy.post("/tokenize", model=model, content="Howdy")["tokens"])
+
+    assert (count("first"), count("second")) == (5, 1)
+
+
+def test_models_that_fit_together_share_the_budget_and_both_stay(folder):
+    with several(folder, memory_mb=24) as server:
+        server.post(CHAT, model="second")
+        health = server.http.get("/health").json()
+        assert health["models"] == {"first": "loaded", "second": "loaded"}
+        assert (health["model"], health["memory"]["budget_bytes"]) == ("first", 24 * MB)
+        engines = [listing.loaded for listing in server.service.resident()]
+        wait_until(lambda: sum(each.status().budget_bytes for each in engines) <= 24 * MB)
+        metrics = server.metrics()
+        assert metrics["ds4_weight_bytes"] == sum(each.info.weight_bytes for each in engines)
+        assert metrics["ds4_model_loaded:second"] == 1
+
+
+def test_twenty_swaps_under_concurrent_requests_lose_no_cache_and_no_memory(folder, monkeypatch):
+    services, resident, start = [], [], loader.start_any
+
+    def counted(*arguments):
+        if services:
+            # All of the model before has been freed, and not merely closed.
+            assert services[-1]() is None
+            resident.append((mx.get_active_memory(), psutil.Process().memory_info().rss))
+        services.append(weakref.ref(service := start(*arguments)))
+        return service
+
+    def converse(server, name, topic):
+        history, before = [], 0
+        while len(services) <= 20:
+            question = f"And the {topic}, for time number {len(history)}?"
+            history.append({"role": "user", "content": question})
+            reply = server.post(CHAT, model=name, messages=history)
+            usage, answer = reply["usage"], reply["choices"][0]["message"]["content"]
+            assert (reply["model"], answer) == (name, ANSWERS[name])
+            turns.append((before, usage["prompt_tokens_details"]["cached_tokens"]))
+            before = usage["prompt_tokens"] + 2  # This much needs the rebuild to have finished.
+            history.append({"role": "assistant", "content": answer})
+
+    turns = []
+    monkeypatch.setattr(loader, "start_any", counted)
+    with several(folder, memory_mb=ONE_AT_A_TIME) as server, ThreadPoolExecutor(4) as clients:
+        chats = [(name, topic) for name in ANSWERS for topic in ("sea", "wind")]
+        for chat in [clients.submit(converse, server, *chat) for chat in chats]:
+            chat.result()
+    later = [(before, cached) for before, cached in turns if before]
+    assert len(later) >= 18
+    assert all(cached >= before for before, cached in later)
+    (first_active, first_rss), (last_active, last_rss) = resident[3], resident[-1]
+    assert last_active - first_active < MB
+    assert last_rss - first_rss < 20 * MB  # Sixteen models' weights would be over 100.
+
+
+def test_a_tool_call_is_replayed_as_sampled_after_a_swap(tight):
+    tools = [{"type": "function", "function": WEATHER}]
+    first = tight.post(CHAT, model="caller", tools=tools)
+    message = first["choices"][0]["message"]
+    call = message["tool_calls"][0]
+    call["function"]["arguments"] = json.dumps(CITY, indent=3)  # As a client may rewrite it.
+    tight.post(CHAT, model="first")
+    assert loaded(tight) == {"first"}
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "Snow"}
+    second = tight.post(CHAT, model="caller", tools=tools, messages=[*HELLO, message, result])
+    cached = second["usage"]["prompt_tokens_details"]["cached_tokens"]
+    assert cached >= first["usage"]["total_tokens"] - 1
+
+
+@pytest.mark.parametrize(
+    ("path", "sign"),
+    [
+        (CHAT, ": keep-alive"),
+        ("/v1/messages", "ping"),
+        ("/v1/responses", "response.created"),
+        ("/api/chat", '"done":false'),
+    ],
+)
+def test_a_stream_that_waits_for_a_load_gets_keep_alives(tight, path, sign):
+    name = "second"
+    body = BODIES[path] | {"model": name, "stream": True}
+    with slow_loads() as may_load, tight.http.stream("POST", path, json=body) as response:
+        lines = response.iter_lines()
+        assert sign in next(lines)
+        assert states(tight)[name] == "loading"
+        health = tight.http.get("/health")
+        assert (health.status_code, health.json()["requests"]["waiting"]) == (200, 1)
+        may_load.set()
+        assert ANSWERS[name].split()[1] in "".join(lines)
+
+
+def test_a_whole_reply_that_waits_long_is_led_by_newlines(tight):
+    name = "second"
+    body = BODIES[CHAT] | {"model": name}
+    with slow_loads() as may_load, tight.http.stream("POST", CHAT, json=body) as response:
+        may_load.set()
+        text = response.read().decode()
+    assert (text[0], json.loads(text)["model"]) == ("\n", name)
+
+
+def test_a_client_that_leaves_during_a_load_holds_nothing(tight):
+    tight.post(CHAT, model="first")
+    with slow_loads(), raw_request(tight.url, CHAT, BODIES[CHAT] | {"model": "second"}):
+        wait_until(lambda: tight.service.status().waiting)
+    assert tight.post(CHAT, model="first")["model"] == "first"
+    wait_until(lambda: not tight.http.get("/health").json()["intake"]["held_bytes"])
+
+
+def test_a_load_that_fails_late_ends_the_stream_with_its_cause(folder):
+    with several(folder, keep_alive=0.02) as server, slow_loads(ModelError("no luck")) as may_load:
+        body = BODIES[CHAT] | {"model": "second", "stream": True}
+        with server.http.stream("POST", CHAT, json=body) as response:
+            may_load.set()
+            (frame,) = parse_frames(response.read().decode())
+        assert frame["error"]["message"] == "cannot load second: no luck"
+        assert server.post(CHAT)["model"] == "first"
+
+
+def test_a_model_that_cannot_load_says_why_and_leaves_the_others_alone(
+    folder, tiny_model, tmp_path
+):
+    shutil.copytree(folder / "first", tmp_path / "first")
+    shutil.copytree(tiny_model(config={"intermediate_size": 16384}).path, tmp_path / "huge")
+    config = shutil.copytree(tiny_model().path, tmp_path / "wrong") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"hidden_size": 128}))
+    with several(tmp_path, memory_mb=ONE_AT_A_TIME) as server:
+        before = server.service.resident()[0].loaded
+        for name, cause in [("huge", "raise --memory-mb"), ("wrong", "cannot load wrong: ")]:
+            response = server.send(CHAT, model=name, stream=True)
+            assert response.status_code == 500
+            assert cause in response.json()["error"]["message"]
+        assert [listing.loaded for listing in server.service.resident()] == [before]
+        assert server.post(CHAT)["model"] == "first"
+
+
+def test_flags_that_name_files_or_grant_trust_cover_the_default_model_only(folder, tmp_path):
+    for name in ANSWERS:
+        shutil.copytree(folder / name, tmp_path / name)
+    config = shutil.copytree(folder / "second", tmp_path / "coded") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_file": "own.py"}))
+    (config.parent / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    template = tmp_path / "own.jinja"
+    template.write_text("Mine {% for each in messages %}{{ each.content }}\n{% endfor %}")
+    drafting = Speculation(types=("draft-model",), draft_model=str(folder / "first"))
+    flags = {"trust_remote_code": True, "chat_template": template, "speculation": drafting}
+    with several(tmp_path, **flags) as server:
+        for name, is_covered in [("first", True), ("second", False)]:
+            prompt = server.post("/apply-template", model=name, messages=HELLO)["prompt"]
+            assert prompt.startswith("Mine") == is_covered
+            service = server.service.listing(server.service.find(name)).loaded
+            assert (service.status().weight_bytes > service.info.weight_bytes) == is_covered
+        assert "--trust-remote-code" in server.send(CHAT, model="coded").text
+        server.ollama.show("coded")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("spellings", "seconds"),
+    [
+        ([None, ""], None),
+        ([0, 0.0, "0", "0s", "-0m"], 0),
+        ([5400, 5400.0, "5400", "90m", "1h30m", "1.5h", "+1h29m60000ms"], 5400),
+        ([0.5, "500ms", ".5s", "500000µs"], 0.5),
+        ([-1, "-1", "-1m", "-1h30m", 10**400, 1e300], math.inf),
+    ],
+)
+def test_keep_alive_in_each_of_ollamas_spellings(spellings, seconds):
+    assert {read_keep_alive(spelling) for spelling in spellings} == {seconds}
+
+
+@pytest.mark.parametrize("wrong", ["soon", "5 m", "5d", "m", "1h30", True, [5], "1" * 99])
+def test_a_wrong_keep_alive_is_refused(wrong):
+    with pytest.raises(RequestError, match="keep_alive"):
+        read_keep_alive(wrong)
+
+
+def test_empty_requests_load_and_unload_and_keep_alive_sets_the_expiry(folder):
+    with several(folder, idle=600) as server:
+        client = server.ollama
+
+        def minutes_left():
+            now = datetime.now(UTC)
+            return {m.model: (m.expires_at - now).total_seconds() / 60 for m in client.ps().models}
+
+        assert client.generate("second").done_reason == "load"
+        assert 5 < minutes_left()["second"] <= 10 < 1e6 < minutes_left()["first"]
+        client.chat("second", HELLO, keep_alive="2h")
+        assert 100 < minutes_left()["second"] <= 120
+        assert client.chat("second", keep_alive=0).done_reason == "unload"
+        client.chat("first", HELLO, keep_alive=0)
+        wait_until(lambda: not server.http.get("/health").json()["memory"]["weight_bytes"])
+        assert (loaded(server), server.http.get("/health").status_code) == (set(), 200)
+        assert client.chat("any", HELLO).message.content == ANSWERS["first"]
+        assert minutes_left()["first"] > 1e6
+
+
+def test_one_model_alone_ignores_keep_alive(talker):
+    talker.ollama.generate("any", keep_alive=0)
+    talker.ollama.chat("any", HELLO, keep_alive=0)
+    assert loaded(talker) == {talker.service.info.name}
+
+
+def test_without_management_only_a_model_that_is_there_can_be_pulled(roomy, folder):
+    assert roomy.ollama.pull("second").status == "success"
+    assert [line.status for line in roomy.ollama.pull("first", stream=True)] == ["success"]
+    absent = roomy.send("/api/pull", model="owner/absent")
+    assert "--allow-model-management" in assert_refused(absent, 403)
+    assert "model" in assert_refused(roomy.send("/api/pull"), 400)
+    deletion = roomy.http.request("DELETE", "/api/delete", json={"model": "second"})
+    assert "--allow-model-management" in assert_refused(deletion, 403)
+    assert (folder / "second").exists()
+
+
+def test_with_management_a_model_is_pulled_used_and_deleted(folder, tmp_path, monkeypatch):
+    name = "owner/pulled"
+    with (
+        serving_hub(name, folder / "second", tmp_path, monkeypatch) as hub,
+        several(folder, manages=True) as server,
+    ):
+        client = server.ollama
+        assert client.chat(name, HELLO).model == "first"
+        assert not hub.requests
+        *_, progress, last = client.pull(name, stream=True)
+        assert (last.status, progress.total > 6 * MB) == ("success", True)
+        assert client.pull("pulled").status == client.pull("second").status == "success"
+        assert client.chat("pulled", HELLO).message.content == ANSWERS["second"]
+        with pytest.raises(ollama.ResponseError, match="owner/absent"):
+            list(client.pull("owner/absent", stream=True))
+
+        for kept, cause in [("first", "default"), ("second", "deletes nothing"), ("x", "no local")]:
+            with pytest.raises(ollama.ResponseError, match=cause):
+                client.delete(kept)
+        lease = server.service.acquire(server.service.find(name))
+        with pytest.raises(ollama.ResponseError, match="in use"):
+            client.delete(name)
+        lease.release()
+        assert client.delete(name).status == "success"
+        assert (loaded(server), set(states(server))) == ({"first"}, {"first", "second", "caller"})
+        assert not list(tmp_path.glob("models--*"))
