@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ds4.errors import Ds4Error
 from ds4.server.anthropic.routes import count_tokens, messages
+from ds4.server.embeddings.routes import EncoderRoutes
 from ds4.server.gateway import Gateway
 from ds4.server.health import health
 from ds4.server.http.access import Access
@@ -37,12 +38,13 @@ from ds4.server.responses.store import ResponseStore
 Handler = Callable[[Request], Awaitable[Response]]
 
 _VERSIONED = re.compile(
-    "^(/v1){0,2}(?=/(chat/completions|completions|messages|models|responses)(/|$))"
+    "^(/v1){0,2}(?=/(chat/completions|completions|embeddings|rerank|messages|models|responses)(/|$))"
 )
 
 
 def create_app(gateway: Gateway, access: Access) -> ASGIApp:
     store, management = ResponseStore(), Management(gateway, access)
+    encoders = EncoderRoutes(gateway)
     gets: dict[str, Handler] = {
         "/": page_file,
         "/page/{name:path}": page_file,
@@ -64,6 +66,10 @@ def create_app(gateway: Gateway, access: Access) -> ASGIApp:
         "/v1/responses/input_tokens": partial(responses.input_tokens, gateway, store),
         "/v1/messages": partial(messages, gateway),
         "/v1/messages/count_tokens": partial(count_tokens, gateway),
+        "/v1/embeddings": encoders.embeddings,
+        "/v1/rerank": encoders.rerank,
+        "/api/embed": encoders.ollama_embed,
+        "/api/embeddings": encoders.ollama_embeddings,
         "/tokenize": partial(inspection.tokenize, gateway),
         "/detokenize": partial(inspection.detokenize, gateway),
         "/apply-template": partial(inspection.apply_template, gateway),

@@ -25,6 +25,10 @@ MAX_TOOLS = 2048
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 MAX_CHOICES = 128
+MAX_INPUTS = 16_384
+"""Texts to embed, or documents to rerank."""
+MAX_EMBEDDED_NUMBERS = 2048 * 4096
+"""In all the vectors of one reply."""
 
 MAX_OPEN_REPLIES = 512
 """Running or waiting. Each choice is one."""

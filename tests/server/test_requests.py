@@ -136,7 +136,7 @@ def test_overflow_has_the_wording_that_agents_match(talker, path, stream):
         assert response.json()["error"]["code"] == "context_length_exceeded"
 
 
-@pytest.mark.parametrize("path", ["/v1/embeddings", "/v1/messages/batches", "/api/pull"])
+@pytest.mark.parametrize("path", ["/v1/moderations", "/v1/messages/batches", "/api/create"])
 def test_an_unknown_route_is_named(talker, path):
     response = talker.http.post(path)
     assert (response.status_code, error_of(path, response)) == (404, f"Not Found: POST {path}")
