@@ -8,7 +8,7 @@ import pytest
 
 from ds4.server import gateway
 from ds4.server.http import protocol
-from tests.server.deployment import deploy, held, raw_request, wait_until
+from tests.server.deployment import deploy, held, parse_frames, raw_request, wait_until
 from tests.support.script import Script
 from tests.support.serving import serving
 
@@ -23,6 +23,10 @@ def wordy(tiny_model):
     model = tiny_model(script=Script(answer=ANSWER, endless=True))
     with deploy(model, keep_alive=0.02) as deployment:
         yield deployment
+
+
+def text_of(body):
+    return "".join(frame["choices"][0]["text"] for frame in parse_frames(body.decode()))
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_BACKLOG", 20), ("MAX_STALL_SECONDS", 0.1)])
@@ -46,7 +50,7 @@ def test_a_client_that_is_not_behind_is_never_dropped(wordy, monkeypatch, stream
         for _ in range(3):
             next(chunks)
         released.set()
-        assert ANSWER[0].encode() in b"".join(chunks)
+        assert text_of(b"".join(chunks)) == ANSWER[0]
 
 
 def test_silent_connections_make_way_and_busy_ones_stay(wordy, monkeypatch):
@@ -60,4 +64,4 @@ def test_silent_connections_make_way_and_busy_ones_stay(wordy, monkeypatch):
         assert http.get("/health").status_code == 200
         assert [each.recv(1) for each in silent[:6]] == [b""] * 6
         released.set()
-        assert ANSWER[0].encode() in busy.read()
+        assert text_of(busy.read()) == ANSWER[0]

@@ -17,7 +17,7 @@ from ds4.chat.prompt.prediction.marks import MarkFinder
 from ds4.chat.prompt.prediction.prefix import locate_message, predict_prefix, with_reply
 from ds4.chat.prompt.rendering import Opening, Renderer, Rendering
 from ds4.chat.prompt.roles import split_inline_reasoning
-from ds4.chat.prompt.truncation import shortened
+from ds4.chat.prompt.truncation import cut_points, shortened
 from ds4.chat.tokenizer import Tokenizer
 from ds4.errors import ContextOverflowError, RequestError
 
@@ -109,7 +109,7 @@ class PromptBuilder:
         """The result is still too long if the chat may not, or cannot, be shortened enough."""
         self._check_size(chat)
         chat = _decided(chat)
-        if not chat.truncate or self.context is None:
+        if not chat.truncate or self.context is None or not cut_points(chat):
             return self._encode(chat)
         with suppress(ContextOverflowError):
             if len((whole := self._encode(chat)).encoding.tokens) < self.context:

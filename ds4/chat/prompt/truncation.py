@@ -27,12 +27,7 @@ def shortened(chat: Chat, most_tokens: int, count: Callable[[str], int]) -> Iter
     fixed += sum(count(tool.description + json.dumps(tool.parameters)) for tool in chat.tools)
     free_tokens = max(most_tokens - fixed, 2)
     offsets = list(accumulate((_size(message, count) for message in messages), initial=0))
-    cuts = [
-        index
-        for index in range(len(leading) + 1, len(messages))
-        if messages[index].role == "user"
-        or (messages[index].role == "assistant" and messages[index - 1].role == "tool")
-    ]
+    cuts = cut_points(chat)
     steps_dropped = 0
     for cut in cuts:
         steps = offsets[cut] // (free_tokens // 2)
@@ -40,6 +35,18 @@ def shortened(chat: Chat, most_tokens: int, count: Callable[[str], int]) -> Iter
         if (steps > steps_dropped and might_fit) or cut == cuts[-1]:
             yield replace(chat, messages=_from(messages, cut))
         steps_dropped = steps
+
+
+def cut_points(chat: Chat) -> list[int]:
+    """The indices of the messages at which a shortened chat may go on."""
+    messages = chat.messages
+    leading = len(list(takewhile(lambda message: message.role == "system", messages)))
+    return [
+        index
+        for index in range(leading + 1, len(messages))
+        if messages[index].role == "user"
+        or (messages[index].role == "assistant" and messages[index - 1].role == "tool")
+    ]
 
 
 def _size(message: Message, count: Callable[[str], int]) -> int:
