@@ -16,26 +16,26 @@ from scripts.soak.apis import CHAT_APIS, TEXT_APIS, Api, Json, Reply
 from scripts.soak.oracle import ARGUMENTS, SCRIPT, SPELLING, Oracle
 from scripts.soak.server import CONTEXT, SoakError
 
-_LONGEST_PROMPT = 700
+_LONGEST_PROMPT_TOKENS = 700
 
 
 class Client:
     def __init__(self, number: int, seed: int, oracle: Oracle, tally: Counter[str]) -> None:
-        self._dice = random.Random(f"{seed} {number}")
+        self._random = random.Random(f"{seed} {number}")
         self._apis = islice(cycle(CHAT_APIS), number, None)
         self._oracle, self._tally = oracle, tally
         self._begin()
 
     async def act(self, http: httpx2.AsyncClient) -> None:
         actions = (self.take_turn, self.complete_text, self._hang_up, self._make_mistake)
-        await self._dice.choices(actions, (7, 1, 1, 1))[0](http)
+        await self._random.choices(actions, (7, 1, 1, 1))[0](http)
 
     async def take_turn(self, http: httpx2.AsyncClient) -> None:
         """The conversation moves on only after a whole reply, so a cut turn is tried again."""
-        spelled, stream = self._dice.random() < 0.6, self._dice.random() < 0.5
+        spelled, stream = self._random.random() < 0.6, self._random.random() < 0.5
         if self._messages[-1].role == "user":
-            self._think = not spelled and self._dice.random() < 0.7
-        limit = self._dice.randint(8, 40) if spelled else 40
+            self._think = not spelled and self._random.random() < 0.7
+        limit = self._random.randint(8, 40) if spelled else 40
         body = self._body(SPELLING if spelled else {}, limit, stream)
         response = await self._send_turn(http, body)
         prompt = self._oracle.prompt(self._messages, self._think)
@@ -43,9 +43,9 @@ class Client:
 
     async def complete_text(self, http: httpx2.AsyncClient) -> None:
         """Sends the conversation as raw text, which shares the chat's checkpoints."""
-        api, limit = self._dice.choice(TEXT_APIS), self._dice.randint(8, 40)
+        api, limit = self._random.choice(TEXT_APIS), self._random.randint(8, 40)
         prompt = self._oracle.prompt(self._messages, think=False)
-        body = api.write(prompt, SPELLING, limit) | {"stream": self._dice.random() < 0.5}
+        body = api.write(prompt, SPELLING, limit) | {"stream": self._random.random() < 0.5}
         await self._judge(api, await http.post(api.path, json=body), prompt, limit)
 
     def _begin(self) -> None:
@@ -56,7 +56,7 @@ class Client:
 
     async def _send_turn(self, http: httpx2.AsyncClient, body: Json) -> httpx2.Response:
         """Half the time, refers to a stored history instead of sending it."""
-        if self._stored_as and self._dice.random() < 0.5:
+        if self._stored_as and self._random.random() < 0.5:
             news = {"previous_response_id": self._stored_as, "input": body["input"][-1:]}
             response = await http.post(self._api.path, json=body | news)
             if response.status_code != 400 or "is unknown" not in response.text:
@@ -96,23 +96,23 @@ class Client:
         self._stored_as = reply.stored_as
         if reply.call_name:
             self._messages.append(Message("tool", self._words(), tool_call_id=reply.call_id))
-        elif (reply.prompt_tokens or 0) > _LONGEST_PROMPT:
+        elif (reply.prompt_tokens or 0) > _LONGEST_PROMPT_TOKENS:
             self._begin()
         else:
-            if self._dice.random() < 0.15:
+            if self._random.random() < 0.15:
                 own = [at for at, message in enumerate(self._messages) if message.role == "user"]
-                del self._messages[self._dice.choice(own) :]
+                del self._messages[self._random.choice(own) :]
                 self._stored_as = ""
                 self._tally["edits of an earlier message"] += 1
             self._messages.append(Message("user", self._words()))
 
     async def _hang_up(self, http: httpx2.AsyncClient) -> None:
         """After a few lines of a stream, or at any moment of the wait for a whole reply."""
-        stream = self._dice.random() < 0.5
-        body, lines = self._body(SPELLING, 200, stream), self._dice.randint(1, 20)
+        stream = self._random.random() < 0.5
+        body, lines = self._body(SPELLING, 200, stream), self._random.randint(1, 20)
         with suppress(TimeoutError):
             async with (
-                asyncio.timeout(None if stream else self._dice.uniform(0.01, 1)),
+                asyncio.timeout(None if stream else self._random.uniform(0.01, 1)),
                 http.stream("POST", self._api.path, json=body) as response,
             ):
                 if response.status_code != 200:
@@ -124,7 +124,7 @@ class Client:
         self._tally["disconnects"] += 1
 
     async def _make_mistake(self, http: httpx2.AsyncClient) -> None:
-        write, good = self._api.write, self._body({}, 8, self._dice.random() < 0.5)
+        write, good = self._api.write, self._body({}, 8, self._random.random() < 0.5)
         mistakes = (
             json.dumps(good)[:-9],
             json.dumps(good | {"tools": 7}),
@@ -133,7 +133,7 @@ class Client:
             json.dumps(write(self._messages, {"logit_bias": {"999999": 1}}, 8)),
             json.dumps(write([Message("user", "x" * 2 * CONTEXT)], {}, 8)),
         )
-        body = self._dice.choice(mistakes)
+        body = self._random.choice(mistakes)
         response = await http.post(self._api.path, content=body)
         if response.status_code != 400 or not response.json().get("error"):
             raise _fault("a bad request that was not refused", response)
@@ -144,7 +144,7 @@ class Client:
         return body | {"stream": stream, "think": self._think}
 
     def _words(self) -> str:
-        letters = self._dice.choices(ascii_lowercase + "     é€", k=self._dice.randint(5, 80))
+        letters = self._random.choices(ascii_lowercase + "     é€", k=self._random.randint(5, 80))
         return f"Say {''.join(letters)}."
 
 

@@ -17,9 +17,10 @@ from ds4.service.startup import start
 from ds4.settings import Settings
 from scripts.soak.apis import CHAT_APIS, TEXT_APIS
 from scripts.soak.client import Client
-from scripts.soak.memory import ALLOWED_GROWTH, growth
+from scripts.soak.memory import ALLOWED_GROWTH_BYTES, OVERHEAD_MB, growth, judge_peak
 from scripts.soak.oracle import SPELLING, Oracle
-from scripts.soak.server import CONTEXT, SoakError
+from scripts.soak.saved_chats import SavedChats
+from scripts.soak.server import CONTEXT, MEMORY_MB, SoakError
 from tests.support.serving import serving
 
 
@@ -99,5 +100,27 @@ def test_an_answer_fits_only_its_own_conversation(served):
 
 def test_warm_up_and_a_spike_are_flat_but_a_leak_is_not():
     assert growth([MB * size for size in (100, 150, 190, 200, 200, 200, 260, 200, 200)]) == 0
-    assert growth([MB * (200 + number) for number in range(36)]) > ALLOWED_GROWTH
+    assert growth([MB * (200 + number) for number in range(36)]) > ALLOWED_GROWTH_BYTES
     assert growth([MB] * 8) is None
+
+
+def test_a_peak_past_the_budget_and_the_overhead_is_caught():
+    most = (MEMORY_MB + OVERHEAD_MB) * MB
+    assert "within" in judge_peak(most)
+    with pytest.raises(SoakError, match="more than the budget"):
+        judge_peak(most + 1)
+
+
+def test_a_chat_that_the_server_has_lost_is_caught(served):
+    oracle, url = served
+
+    async def go_on(begun):
+        chats = SavedChats(oracle, f"seed {begun}")
+        async with httpx2.AsyncClient(base_url=url, timeout=120, trust_env=False) as http:
+            if begun:
+                await chats.begin(http)
+            await chats.resume(http, "a restart")
+
+    asyncio.run(go_on(begun=True))
+    with pytest.raises(SoakError, match="was lost to a restart"):
+        asyncio.run(go_on(begun=False))
