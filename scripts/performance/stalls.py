@@ -1,7 +1,7 @@
 """Times other clients beside each of the largest requests, and measures the server's memory.
 
 Run it with `python -m scripts.performance.stalls`. Each row has a new server on a loopback port.
-It exits with status 1 if a token gap or /health misses the target.
+It exits with status 1 if a token gap or /health misses the target. Other flags go to the server.
 """
 
 import argparse
@@ -44,15 +44,23 @@ def main() -> int:
     parser.add_argument("--reply-tokens", type=int, default=15_000)
     parser.add_argument("--prompt-tokens", type=int, default=20_000)
     parser.add_argument("--only", default="", help="run the rows whose name holds this text")
-    options = parser.parse_args()
+    options, server_flags = parser.parse_known_args()
 
     # The load comes from another process, so that its own work does not delay the measurements.
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as name, ProcessPoolExecutor(1, spawn) as sender:
         folder = Path(name)
         sender.submit(_build_tiny_model, folder / "tiny").result()
-        real = ["--model", options.model, "--bits", "4", "--memory-mb", "600"]
-        tiny = ["--model", str(folder / "tiny"), "--ctx", "32768", "--memory-mb", "300"]
+        real = ["--model", options.model, "--memory-mb", "700", *server_flags]
+        tiny = [
+            "--model",
+            str(folder / "tiny"),
+            "--ctx",
+            "32768",
+            "--memory-mb",
+            "300",
+            *server_flags,
+        ]
         rows: dict[str, tuple[list[str], Load]] = {
             "Nothing": (real, _nothing),
             "The first schema": (real, loads.first_schema),
