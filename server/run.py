@@ -5,6 +5,7 @@ import gc
 import logging
 import signal
 import socket
+import sys
 
 import uvicorn
 
@@ -60,6 +61,9 @@ def serve(models: Registry, sock: socket.socket, access: Access) -> None:
         if isinstance(listing.loaded, Service):
             listing.loaded.chat_format.build_token_trie()
     gc.freeze()
+    # Each time the engine or the event loop takes the GIL back from a busy worker thread, it
+    # waits this long, and one step or response does so many times. The default is 5 ms.
+    sys.setswitchinterval(0.001)
     server = Server(Gateway(models), access)
     # uvicorn raises the signal again once it has stopped. These handlers absorb it.
     with on_signals((signal.SIGINT, *STOP_SIGNALS), server.handle_exit):

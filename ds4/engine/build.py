@@ -6,6 +6,7 @@ import time
 
 import mlx.core as mx
 
+from ds4.allocator import return_freed_memory
 from ds4.cache.budget import Budget
 from ds4.cache.identity import weights_identity
 from ds4.cache.prefix_cache import PrefixCache
@@ -36,7 +37,7 @@ def build_loop(
     host = host or Host()
     device.borrow_cpu_stream()
     weights = weights_identity(source) if settings.kv_disk_space_mb else None
-    device.return_freed_memory()  # Loading the tokenizer leaves many freed pages.
+    return_freed_memory()  # Loading the tokenizer leaves many freed pages.
     model, most_bytes = host.prepare(source, settings)
     runner = model.runner
     drafters = load_drafters(source, runner, settings)
@@ -78,7 +79,7 @@ def release_thread() -> None:
     mx.clear_cache()
     memory.give_back()
     device.release_streams()
-    device.return_freed_memory()
+    return_freed_memory()
 
 
 def _warm_up(runner: Runner) -> float:

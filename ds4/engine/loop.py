@@ -2,6 +2,7 @@
 
 import logging
 
+from ds4.allocator import return_freed_memory
 from ds4.cache.budget import Budget
 from ds4.cache.prefix_cache import PrefixCache
 from ds4.engine.executor import Executor
@@ -45,7 +46,7 @@ class StepLoop:
         """The system is short of memory: free at least half of what the checkpoints hold."""
         if freed := self.cache.halve(spare_latest):
             device.release_pool()
-            device.return_freed_memory()
+            return_freed_memory()
             log.info("The system is short of memory: gave up %.0f MB of checkpoints", freed / MB)
 
     def fit_budget(self) -> None:

@@ -1,6 +1,5 @@
 """The machine's memory, and the limits that MLX is given."""
 
-import ctypes
 import gc
 import threading
 
@@ -91,12 +90,6 @@ def release_streams() -> None:
 
 def release_pool() -> None:
     mx.clear_cache()
-
-
-def return_freed_memory() -> None:
-    """glibc keeps freed pages for the thread that freed them, which may never want them again."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def gpu_bytes() -> int | None:

@@ -19,6 +19,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ds4.allocator import return_freed_memory
 from ds4.cancellation import cancellable, check_cancelled
 from ds4.errors import Ds4Error
 from ds4.server.http import limits
@@ -26,6 +27,9 @@ from ds4.server.http.body import parse_body
 from ds4.server.http.errors import BusyError, Problem, ShutdownError
 from ds4.server.http.upload import declared_bytes, receive_body
 from ds4.server.http.wire import Json
+
+_TRIM_AFTER_BYTES = 2**20
+"""A request of this weight leaves the allocator with freed memory that is worth giving back."""
 
 Endpoint = Callable[[Json], Response]
 """Turns a parsed body into its response, on a worker thread. It may block, and raise Ds4Error."""
@@ -196,6 +200,8 @@ class Intake:
         for response in (prepared.result() if prepared and succeeded else None, job.deferred):
             if isinstance(response, RunningResponse):
                 response.close()
+        if job.weight_bytes > _TRIM_AFTER_BYTES and not self._stopped:
+            self._pools[max(self._pools)].submit(return_freed_memory)
 
 
 async def _wait_unless_ended(job: _Job, awaited: asyncio.Future[Any], receive: Receive) -> None:

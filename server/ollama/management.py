@@ -62,7 +62,9 @@ class Management:
         if not self._is_allowed:
             return _forbidden("remove the model with `ds4 rm`")
         if (model := models.find(body.model or body.name)) is None:
-            raise NotFoundError("there is no local model of that name")
+            raise NotFoundError(
+                f"there is no local model named {(body.model or body.name)[:200]!r}"
+            )
         models.remove(model)
         return Response()
 

@@ -1,14 +1,13 @@
 """A request's grammars have limits, and no more are compiled once its client has left."""
 
-import signal
 import threading
 
-import httpx2
 import pytest
 
 from ds4.chat.grammar import compiler, limits, rules
 from ds4.server import run
 from ds4.server.http.access import Access
+from ds4.service.models.registry import Registry
 from tests.server.deployment import HELLO, assert_refused, deploy, raw_request, wait_until
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
@@ -131,26 +130,16 @@ def test_compiling_ends_with_the_grammar_that_the_client_left_in(served, compile
     assert len(compiled) == 1
 
 
-def test_the_token_trie_is_built_before_the_first_request(tiny_model, monkeypatch):
-    builders, vocabulary = [], compiler.Vocabulary
-
-    def build(*arguments):
-        builders.append(threading.current_thread())
-        return vocabulary(*arguments)
-
-    def ask(url):
-        body = {"messages": HELLO, "max_tokens": 1, **answering(CHAT, optional(1))}
-        try:
-            statuses.append(
-                httpx2.post(url + CHAT, json=body, trust_env=False, timeout=60).status_code
-            )
-        finally:
-            signal.raise_signal(signal.SIGTERM)
-
-    monkeypatch.setattr(compiler, "Vocabulary", build)
-    monkeypatch.setattr(run.gc, "freeze", lambda: None)
-    statuses = []
+def test_the_token_trie_is_built_before_the_server_runs(tiny_model, monkeypatch):
+    built, vocabulary, built_at_start = [], compiler.Vocabulary, []
+    monkeypatch.setattr(
+        compiler, "Vocabulary", lambda *given: built.append(1) or vocabulary(*given)
+    )
     with deploy(tiny_model()) as deployment, run.listen("127.0.0.1", 0) as sock:
-        threading.Thread(target=ask, args=(run.url_of(sock),)).start()
-        run.serve(deployment.service, sock, Access())
-    assert (statuses, builders) == ([200], [threading.main_thread()])
+        with monkeypatch.context() as patch:
+            patch.setattr(run.Server, "run", lambda *_: built_at_start.extend(built))
+            patch.setattr(run.gc, "freeze", lambda: None)
+            patch.setattr(run.sys, "setswitchinterval", lambda _: None)
+            run.serve(Registry.of(deployment.service), sock, Access())
+        deployment.post(CHAT, max_tokens=1, **answering(CHAT, optional(1)))
+    assert built_at_start == built == [1]

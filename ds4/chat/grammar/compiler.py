@@ -52,6 +52,7 @@ class Compiler:
             if lark in self._recent:
                 return self._recent[lark][0]
         matcher = self._compile(lark)
+        check_cancelled()  # A grammar that nobody waited for must not fill the cache.
         # With a floor under each size, the limit on the total also limits the count.
         size = max(len(lark), _KEPT_CHARACTERS // _KEPT_GRAMMARS)
         with self._lock, suppress(ValueError):  # It may be larger than the whole cache.

@@ -4,6 +4,7 @@ import gc
 import threading
 from dataclasses import replace
 
+from ds4.allocator import return_freed_memory
 from ds4.chat.discovery.thinking import find_thinker
 from ds4.chat.infill import find_infill_format
 from ds4.chat.prompt.escaping import Escaper
@@ -11,7 +12,6 @@ from ds4.chat.prompt.replay import SampledTurn
 from ds4.chat.prompt.template import load_template
 from ds4.engine.host import Host
 from ds4.errors import Ds4Error, ModelError, RequestError
-from ds4.model import device
 from ds4.model.library.catalogue import Catalogue
 from ds4.model.library.local_model import LocalModel
 from ds4.model.library.pull import pull
@@ -105,7 +105,7 @@ class ModelLoader:
 
     def collect(self) -> None:
         gc.collect()
-        device.return_freed_memory()
+        return_freed_memory()
 
     def _read_abilities(self, model: LocalModel) -> Abilities:
         settings = self._settings_for(model)
