@@ -39,7 +39,8 @@ class ImageRows:
         """A negative key for each row, each a different part of one hash."""
         stream = hashlib.shake_128(repr(self.grid).encode() + self.digest)
         words = np.frombuffer(stream.digest(4 * (self.end - self.start)), "<i4")
-        return as_tokens((words | np.int32(-(2**31))).tolist())
+        # They are even, because the disk tier gives -1 a meaning of its own.
+        return as_tokens((words & np.int32(-2) | np.int32(-(2**31))).tolist())
 
 
 class ModelInput:

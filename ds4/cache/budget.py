@@ -55,6 +55,12 @@ class Budget:
         """For live caches and checkpoints."""
         return self.total_bytes - self.weight_bytes - self.scratch_bytes
 
+    def cache_bytes_beside(self, weight_bytes: int) -> int:
+        """What `cache_bytes` would be with that many more bytes of weights."""
+        total_bytes, weights = self.total_bytes, self.weight_bytes + weight_bytes
+        larger = replace(self.allowance, most_bytes=total_bytes, weight_bytes=weights, fixed=True)
+        return replace(self, allowance=larger).cache_bytes
+
     @cached_property
     def _most_cache_bytes(self) -> int:
         """`cache_bytes` with no other model loaded. Limits that are set once derive from it."""

@@ -11,9 +11,10 @@ from ds4.cache.disk.opening import open_tier
 from ds4.cache.marks import MarkPlan, mark_positions
 from ds4.cache.messages import CacheStatus, Rebuild, Resume, Source
 from ds4.cache.rebuild_queue import RebuildQueue
+from ds4.model.forward.images import PromptImages
 from ds4.model.forward.runner import Runner
 from ds4.settings import Settings
-from ds4.tokens import Tokens, common_prefix
+from ds4.tokens import ModelInput, Tokens, common_prefix
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +24,11 @@ _WORTHWHILE_TOKENS = 32
 _SPARE_MARKS = 2
 """One for the point of resuming, and one for a later arrival that shares the prompt."""
 
-Prefill = Callable[[Checkpoint, Tokens], None]
+Prefill = Callable[[Checkpoint, Tokens, PromptImages | None], None]
 """Computes one short chunk of these tokens on the checkpoint, from where its cache ends."""
+
+Encode = Callable[[ModelInput, int], PromptImages]
+"""Gives a prefix's images, after one short piece of work if that position lacks its features."""
 
 
 @dataclass(frozen=True)
@@ -171,7 +175,7 @@ class PrefixCache:
             job.reached = match.position
             self._rebuilds.add(job)
 
-    def work(self, prefill: Prefill) -> float | None:
+    def work(self, prefill: Prefill, encode: Encode) -> float | None:
         """Do one short piece of rebuilding or saving. Call it only while no sequence runs.
 
         Returns the seconds until the next piece is due, or None if nothing is left.
@@ -180,7 +184,7 @@ class PrefixCache:
             return self._disk.save(self._store) or 0
         while self._rebuilds:
             try:
-                if self._rebuild(self._rebuilds.oldest, prefill):
+                if self._rebuild(self._rebuilds.oldest, prefill, encode):
                     return 0
             except Exception:
                 log.exception("A rebuild failed; the next turn will prefill for itself")
@@ -234,7 +238,7 @@ class PrefixCache:
         if self._disk:
             self._disk.close(self._store)
 
-    def _rebuild(self, job: Rebuild, prefill: Prefill) -> bool:
+    def _rebuild(self, job: Rebuild, prefill: Prefill, encode: Encode) -> bool:
         """Compute the job's next chunk. False if it is done, or no longer worth doing."""
         end = len(job.prefix)
         match = self._store.match(job.prefix.keys, end)
@@ -242,6 +246,9 @@ class PrefixCache:
             return False  # Its progress was evicted.
         if match.position == end or match.common == end < match.checkpoint.useful:
             return False
+        images = encode(job.prefix, match.position) if job.prefix.images else None
+        if images and images.span_end(match.position, end) == match.position:
+            return True
         checkpoint = self._claim_for_rebuild(job, match)
         wanted = mark_positions(match.position, end - 1, job.marks, self._budget.marks)
         checkpoint.plan = MarkPlan(wanted, job.marks, self._budget.marks)
@@ -250,7 +257,7 @@ class PrefixCache:
         checkpoint.owner, checkpoint.branches = None, checkpoint.branches.union(job.marks)
         if checkpoint.prefetched_from is None:
             checkpoint.prefetched_from = match.position
-        prefill(checkpoint, job.prefix.tokens)
+        prefill(checkpoint, job.prefix.tokens, images)
         job.reached, checkpoint.plan = checkpoint.cache.length, None
         self._rebuilt_tokens += job.reached - match.position
         self._store.put(checkpoint)

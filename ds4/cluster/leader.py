@@ -46,6 +46,11 @@ class Leader(Host):
         self._leading = True
         return model, model.weight_bytes + tightest(ranks)
 
+    def find_vision(self, source: ModelSource, runner: Runner) -> str:
+        if source.config.get("vision_config"):
+            return "ds4 cannot use its vision tower in a cluster"
+        return "it has no vision tower"
+
     def calibrate(self, runner: Runner) -> tuple[Verdict, ...]:
         def warmup_everywhere() -> None:
             warmup(runner)

@@ -14,6 +14,7 @@ from ds4.engine.batch import ChunkSizer
 from ds4.engine.drafts.drafting import Drafting
 from ds4.engine.executor import Executor
 from ds4.engine.host import Host
+from ds4.engine.images import ImageEncoder
 from ds4.engine.loop import StepLoop
 from ds4.engine.scheduler import Scheduler
 from ds4.engine.status import Profile
@@ -58,7 +59,11 @@ def build_loop(
     limits = budget.store_limits(settings, source.context)
     cache = PrefixCache(runner, budget, limits, settings, source.name, weights)
     scheduler = Scheduler(cache, budget, chunks, drafting, settings.max_batch)
-    loop = StepLoop(scheduler, Executor(runner, chunks, device.overlaps_steps()), cache, budget)
+    executor = Executor(runner, chunks, device.overlaps_steps())
+    vision = host.find_vision(source, runner)
+    if isinstance(vision, str) and source.config.get("vision_config"):
+        log.warning("This model serves text only: %s", vision)
+    loop = StepLoop(scheduler, executor, ImageEncoder(vision, budget, cache), cache, budget)
     memory.wire()
     return loop, Profile(
         architecture=model.architecture,
@@ -69,6 +74,8 @@ def build_loop(
         context=context,
         kernels=runner.ops.name,
         verdicts=verdicts,
+        vision=None if isinstance(vision, str) else vision.family,
+        vision_refusal=vision if isinstance(vision, str) else "",
     )
 
 

@@ -12,6 +12,7 @@ from ds4.engine.drafts.verification import next_row, verify
 from ds4.engine.request import Token
 from ds4.engine.sampler import Drawn, Scores, draw
 from ds4.engine.sequence import Failure, Prefilled, Result, Sampled, Sequence
+from ds4.model.forward.images import PromptImages
 from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span, Step
 from ds4.tokens import Tokens
@@ -60,13 +61,14 @@ class Executor:
         seconds = time.perf_counter() - started
         self.timing = StepTiming(seconds, self._layout_seconds, earlier is not None, self.is_ahead)
 
-    def prefill(self, checkpoint: Checkpoint, tokens: Tokens) -> None:
+    def prefill(self, checkpoint: Checkpoint, tokens: Tokens, images: PromptImages | None) -> None:
         """Compute one short chunk of `tokens` on a checkpoint that no request is waiting for."""
         started, cache = time.perf_counter(), checkpoint.cache
-        chunk = tokens[cache.length :][: self._chunks.chunk(BACKGROUND_SECONDS, cache.length)]
+        end = cache.length + self._chunks.chunk(BACKGROUND_SECONDS, cache.length)
+        chunk = tokens[cache.length : images.span_end(cache.length, end) if images else end]
         self.forwarded_tokens += len(chunk)
         cache.grow(len(tokens))
-        step = self._runner.forward([Span(cache, chunk, 0, checkpoint.stops(len(chunk)))])
+        step = self._runner.forward([_chain(checkpoint, chunk, 0, images)])
         mx.eval(step.state)
         checkpoint.keep(step.marks[0])
         self._chunks.record(len(chunk), time.perf_counter() - started)
@@ -121,12 +123,14 @@ class Executor:
                 else:
                     tokens = [*tokens, *draft.tokens]
                 stops = range(1, len(tokens)) if cache.stateful else ()
-                spans.append(Span(cache, tokens, len(tokens), stops, draft.parents))
+                spans.append(
+                    Span(cache, tokens, len(tokens), stops, draft.parents, sequence.images)
+                )
                 continue
             if work.tokens > 1:
                 cache.grow(len(sequence.tokens))
             logits = work.tokens if sequence.is_scoring else int(work.samples)
-            spans.append(Span(cache, tokens, logits, checkpoint.stops(work.tokens)))
+            spans.append(_chain(checkpoint, tokens, logits, sequence.images))
         return spans
 
     def _queued_tokens(self) -> dict[Sequence, mx.array]:
@@ -204,6 +208,19 @@ class Executor:
                 if sequence.has_sampled:
                     sequence.drafts = sequence.drafts.after()
                 yield Sampled(sequence, token)
+
+
+def _chain(
+    checkpoint: Checkpoint,
+    tokens: "Tokens | list[int] | mx.array",
+    logits: int,
+    images: PromptImages | None,
+) -> Span:
+    """A span without a draft, which stops for the marks that the checkpoint wants."""
+    cache, stops = checkpoint.cache, checkpoint.stops(len(tokens))
+    if images:
+        stops = [stop for stop in stops if images.may_cut(cache.length + stop)]
+    return Span(cache, tokens, logits, stops, images=images)
 
 
 def _score_prompt(work: Work, logits: mx.array) -> list[Token]:

@@ -4,6 +4,7 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from ds4.kernels.verdict import Verdict
+from ds4.model.architectures.towers.loading import Vision, find_vision
 from ds4.model.forward.runner import Runner
 from ds4.model.memory import memory_budget
 from ds4.model.prepare import PreparedModel, prepare_model
@@ -28,6 +29,10 @@ class Host:
     def prepare(self, source: ModelSource, settings: Settings) -> tuple[PreparedModel, int]:
         """Also returns the most bytes that the model's weights and caches may take."""
         return prepare_model(source, settings), memory_budget(settings)
+
+    def find_vision(self, source: ModelSource, runner: Runner) -> Vision | str:
+        """The model's vision tower, or why it has none that can run here."""
+        return find_vision(source, runner)
 
     def calibrate(self, runner: Runner) -> tuple[Verdict, ...]:
         return runner.ops.calibrate(lambda: warmup(runner), RunnerStep(runner))

@@ -6,6 +6,7 @@ from ds4.allocator import return_freed_memory
 from ds4.cache.budget import Budget
 from ds4.cache.prefix_cache import PrefixCache
 from ds4.engine.executor import Executor
+from ds4.engine.images import ImageEncoder
 from ds4.engine.scheduler import Scheduler
 from ds4.engine.sequence import Failure, Result
 from ds4.engine.status import Status
@@ -18,11 +19,17 @@ log = logging.getLogger(__name__)
 
 class StepLoop:
     def __init__(
-        self, scheduler: Scheduler, executor: Executor, cache: PrefixCache, budget: Budget
+        self,
+        scheduler: Scheduler,
+        executor: Executor,
+        images: ImageEncoder,
+        cache: PrefixCache,
+        budget: Budget,
     ) -> None:
         self.scheduler = scheduler
         self.cache = cache
         self._executor = executor
+        self._images = images
         self.budget = budget
 
     @property
@@ -33,12 +40,15 @@ class StepLoop:
         batch = self.scheduler.schedule()
         for result in self._executor.execute(batch):
             self._update(result)
+        for result in self._images.step(self.scheduler.running, alone=not batch):
+            self._update(result)
         self.scheduler.end_step(batch, self._executor.timing)
 
     def background(self) -> float | None:
         """Do one short piece of cache work. Returns the seconds until the next, if one is left."""
-        seconds = self.cache.work(self._executor.prefill)
+        seconds = self.cache.work(self._executor.prefill, self._images.for_rebuild)
         if seconds is None:
+            self._images.rest()
             device.release_pool()
         return seconds
 
@@ -59,6 +69,7 @@ class StepLoop:
         for sequence in (*self.scheduler.running, *self.scheduler.waiting):
             sequence.fail(EngineError("the engine is shutting down"))
         self.step()
+        self._images.close()
         self.cache.close()
 
     def status(self) -> Status:
@@ -71,6 +82,7 @@ class StepLoop:
             live_bytes=sum(sequence.reserved_bytes for sequence in running),
             gpu_bytes=device.gpu_bytes(),
             forwarded_tokens=self._executor.forwarded_tokens,
+            encoded_images=self._images.encoded,
             **vars(self.cache.status()),
         )
 

@@ -122,8 +122,8 @@ def _penalize_repeats(logits: mx.array, rows: list[Row]) -> mx.array:
     penalties: list[float] = []
     for index, row in enumerate(rows):
         if (penalty := row.sequence.request.sampling.repetition_penalty) and penalty != 1:
-            recent = [*row.sequence.tokens[-REPETITION_WINDOW:], *row.drafted]
-            ids = set(recent[-REPETITION_WINDOW:])
+            recent = [*row.sequence.input.keys[-REPETITION_WINDOW:], *row.drafted]
+            ids = {key for key in recent[-REPETITION_WINDOW:] if key >= 0}  # Not image rows.
             places += [index * logits.shape[1] + token for token in ids]
             penalties += [penalty] * len(ids)
     if not places:

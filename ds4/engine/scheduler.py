@@ -47,6 +47,7 @@ class Scheduler:
         if not (self._admit() and self._extend_reservations()):
             return []
         ready = [each for each in self.running if each.free_tokens or not each.request.max_tokens]
+        ready = [sequence for sequence in ready if sequence.computable(1)]
         decodes = [Work.of(sequence, 1) for sequence in ready if sequence.uncomputed == 1]
         prefills = [sequence for sequence in ready if sequence.uncomputed > 1]
         batch = decodes + self._prefill(prefills, SHARED_SECONDS if decodes else ALONE_SECONDS)
@@ -72,7 +73,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence, keep: bool = True) -> None:
         checkpoint, sequence.checkpoint = sequence.checkpoint, None
-        sequence.in_flight, sequence.lanes = False, []
+        sequence.in_flight, sequence.lanes, sequence.images = False, [], None
         if checkpoint is not None:
             self._cache.release(checkpoint, keep)
 
@@ -146,7 +147,10 @@ class Scheduler:
         self.running.append(sequence)
         # A checkpoint that was taken over may hold longer buffers than this sequence needs.
         self._cache.shrink(self._reserve(sequence, found.plan.most))
-        sequence.update(Admitted(sequence, resume))
+        if sequence.input.images:
+            sequence.held_resume = resume
+        else:
+            sequence.update(Admitted(sequence, resume))
         return True
 
     def _extend_reservations(self) -> bool:
@@ -197,11 +201,11 @@ class Scheduler:
             share = left if left > 0 or sequence is not sequences[0] else self._chunks.shortest
             share = min(share, _LONGEST_SCORED_CHUNK) if sequence.is_scoring else share
             if share > 0:
-                shares[sequence] = min(sequence.uncomputed, share)
+                shares[sequence] = sequence.computable(min(sequence.uncomputed, share))
                 left -= shares[sequence]
         finishing = [sequence for sequence, share in shares.items() if share == sequence.uncomputed]
         for sequence, share in shares.items():
             # A first token must not wait for someone else's long chunk in the same step.
             if finishing and sequence not in finishing:
-                shares[sequence] = min(share, self._chunks.shortest)
+                shares[sequence] = sequence.computable(min(share, self._chunks.shortest))
         return [Work.of(sequence, share) for sequence, share in shares.items()]

@@ -16,6 +16,7 @@ from ds4.tokens import ModelInput
 
 if TYPE_CHECKING:
     from ds4.cache.checkpoint import Checkpoint
+    from ds4.model.forward.images import PromptImages
     from ds4.speculate.speculator import Lane
 
 log = logging.getLogger(__name__)
@@ -82,6 +83,10 @@ class Sequence:
 
         self.checkpoint: Checkpoint | None = None
         """Its live cache, from admission until it is retired or preempted."""
+        self.images: PromptImages | None = None
+        """Set while it runs, if its prompt has any."""
+        self.held_resume: Resume | None = None
+        """Where it resumes, for as long as its start waits for its images to be decoded."""
         self.reserved_bytes = 0
         self.reserved_tokens = 0
         self.awaits_leader: Callable[[], bool] | None = None
@@ -130,6 +135,14 @@ class Sequence:
     @property
     def has_sampled(self) -> bool:
         return self._first_token_at is not None
+
+    def computable(self, tokens: int) -> int:
+        """How many tokens a pass takes when that many are asked for. Only images change it."""
+        if not self.input.images:
+            return tokens
+        if self.images is None or self.held_resume:
+            return 0
+        return self.images.span_end(self.computed, self.computed + tokens) - self.computed
 
     def awaits(self, position: int) -> bool:
         """Whether it wants a token there. False once it has ended, or tokens were forced."""
@@ -184,7 +197,7 @@ class Sequence:
 
     def _start(self, resume: Resume) -> None:
         """A preempted sequence is admitted again, but the listener hears only of the first time."""
-        self.status = SequenceStatus.RUNNING
+        self.status, self.held_resume = SequenceStatus.RUNNING, None
         if self._admitted_at is None:
             self._admitted_at = time.perf_counter()
             self.listener.start(resume)

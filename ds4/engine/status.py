@@ -15,6 +15,8 @@ class Status(CacheStatus):
     running: int = 0
     waiting: int = 0
     forwarded_tokens: int = 0
+    encoded_images: int = 0
+    """How often the vision tower has run. Each tile of an image counts."""
 
     budget_bytes: int = 0
     weight_bytes: int = 0

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 MB = 1 << 20
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Allowance:
     """One model's part of the budget."""
 
@@ -70,6 +70,13 @@ def draw(most_bytes: int, weight_bytes: int, settings: Settings, shared: bool = 
     if allowance.total_bytes == weight_bytes:
         log.warning("The loaded models leave no memory for this one's caches; close one of them")
     return allowance
+
+
+def add_weights(allowance: Allowance, weight_bytes: int) -> None:
+    """The model is about to read a part that it had left in its files."""
+    with _lock:
+        allowance.weight_bytes += weight_bytes
+        _limit_mlx()
 
 
 def wire() -> None:

@@ -53,9 +53,9 @@ class _Drafting:
         elif self._known is not None:
             self._cache.rewind(self._known)
         cache = self._cache
-        unread = [
-            min(token, model.vocabulary - 1) for token in tokens[self._start + cache.length :]
-        ]
+        fresh = tokens[self._start + cache.length :]
+        unread = [min(token, model.vocabulary - 1) for token in fresh if token >= 0]
+        self._start += len(fresh) - len(unread)  # It reads the text around images only.
         if not unread:
             return None
 

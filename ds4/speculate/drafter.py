@@ -13,13 +13,15 @@ from ds4.tokens import Tokens
 @dataclass(frozen=True, slots=True)
 class Context:
     tokens: Tokens
-    """The prompt and the reply so far. From call to call it only grows."""
+    """The prompt and the reply so far, negative at image rows. From call to call it only grows."""
     cache: SequenceCache
     """The target's, which must be left as it was. For a model it holds all but the last token."""
     draw: Callable[[int], Draw]
     """How the target will draw the token at a position. The same noise makes a better guess."""
     tree_budget: int
     """The most nodes in a tree. 0 asks for a chain."""
+    shift: int = 0
+    """What the prompt's images add to the target's rotary positions."""
 
 
 Propose = Callable[[Context, int], Draft | None]

@@ -36,5 +36,6 @@ class MtpDrafter:
             mx.async_eval(token)
             return token
 
-        chain = self._head.draft(context.cache.head_layers, context.tokens[-1], depth, pick)
+        layers = context.cache.head_layers
+        chain = self._head.draft(layers, context.tokens[-1], depth, pick, context.shift)
         return Draft(np.asarray(chain).tolist())

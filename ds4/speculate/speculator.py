@@ -57,6 +57,10 @@ class Lane:
             log.exception("%s failed, and is left out for this request", self.drafter.name)
             self.broken = True
             return
+        if self.draft and min(self.draft.tokens) < 0:
+            # A lookup has copied its way into an image, whose rows no model can write.
+            text = next(at for at, token in enumerate(self.draft.tokens) if token < 0)
+            self.draft = self.draft.first(text) if text else None
         if self.draft is not None and not self.looks_up:
             self._pass_seconds.append((time.perf_counter() - started) / self.drafter.passes(depth))
 

@@ -67,7 +67,8 @@ class Saver:
         useful, stored, chosen = checkpoint.useful, route.whole_marks(), set[int]()
         for branch in sorted({min(at, useful) for at in (*checkpoint.branches, useful)}):
             fresh, older = checkpoint.cache.resumable(branch), _latest(stored | chosen, branch)
-            gains = fresh >= self.min_tokens and (not older or fresh - older >= MARK_GAP)
+            is_worth = is_worth_storing(checkpoint.keys, fresh, self.min_tokens)
+            gains = is_worth and (not older or fresh - older >= MARK_GAP)
             chosen.add(fresh if gains else older)
         return self._fitting(chosen - {0})
 
@@ -128,6 +129,11 @@ class Saver:
             return None
         pinned.add(piece)
         return piece
+
+
+def is_worth_storing(keys: Tokens, length: int, min_tokens: int) -> bool:
+    """A short prefix is quicker to compute again, unless that takes the vision tower."""
+    return length >= min_tokens or min(keys[:length], default=0) < 0
 
 
 def _latest(marks: Collection[int], limit: int) -> int:

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from ds4.cache.checkpoint import Checkpoint, Match
 from ds4.cache.disk.loading import DiskMatch, Load, UnreadableError, find
-from ds4.cache.disk.saving import Saver
+from ds4.cache.disk.saving import Saver, is_worth_storing
 from ds4.cache.disk.store import DiskStore
 from ds4.model.state.cache import SequenceCache
 from ds4.model.state.snapshot import Snapshots
@@ -59,7 +59,7 @@ class DiskTier:
         """A stored prefix, if it beats the match in memory by enough to pay for loading."""
         self.store.settle()
         match = find(self.store.tree, tokens, limit)
-        if match is None or match.position < self._min_read_tokens:
+        if match is None or not is_worth_storing(tokens, match.position, self._min_read_tokens):
             return None
         least = max(_LEAST_GAIN, match.position // _LOADED_PER_GAINED)
         gain = match.position - (in_memory.position if in_memory else 0)
@@ -163,7 +163,8 @@ class DiskTier:
         return False
 
     def _unsaved(self, checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
-        long = (each for each in checkpoints if each.useful >= self._saver.min_tokens)
+        least = self._saver.min_tokens
+        long = (each for each in checkpoints if is_worth_storing(each.keys, each.useful, least))
         return [each for each in long if self._saved.get(each) != _version(each)]
 
     def _save_all(self, checkpoints: list[Checkpoint]) -> Iterator[None]:

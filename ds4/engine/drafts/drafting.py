@@ -91,7 +91,9 @@ class Drafting:
         sequence.lanes = sequence.lanes or self._speculator.lanes()
         limit = min(sequence.free_tokens - 1, sequence.reserved_tokens - work.end - 1, most_rows)
         draw = partial(draw_for, sequence)
-        context = Context(sequence.tokens, sequence.checkpoint.cache, draw, self._tree_budget)
+        shift = sequence.images.shift(work.start) if sequence.images else 0
+        cache = sequence.checkpoint.cache
+        context = Context(sequence.input.keys, cache, draw, self._tree_budget, shift)
         return Candidate(sequence.lanes, context, limit, int(sequence.in_flight))
 
 

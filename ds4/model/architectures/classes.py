@@ -10,6 +10,7 @@ from ds4.errors import ModelError
 from ds4.model.architectures.deepseek_v4 import config as v4_config
 from ds4.model.architectures.deepseek_v4 import model as v4_model
 from ds4.model.architectures.encoders import bert, decoders
+from ds4.model.architectures.towers import smolvlm
 
 ENCODERS = {
     **dict.fromkeys(bert.MODEL_TYPES, bert.Bert),
@@ -22,6 +23,8 @@ def model_classes(config: dict[str, Any]) -> tuple[Any, Any]:
     """The model's class, and that of its arguments."""
     if config["model_type"] == v4_config.MODEL_TYPE:
         return v4_model.Model, v4_config.ModelArgs
+    if config["model_type"] in smolvlm.MODEL_TYPES:
+        return smolvlm.TextModel, smolvlm.TextArgs
     model_class, arguments_class = _get_classes(config)
     if config["model_type"] != "gpt2":
         return model_class, arguments_class

@@ -133,6 +133,7 @@ class Runner:
                         span.tokens[start:end],
                         max(0, end - max(start, len(span) - span.logits)),
                         [stop - start for stop in span.stops if start < stop <= end],
+                        images=span.images,
                     )
                 ]
             )
@@ -156,9 +157,12 @@ class Runner:
             self._hooks.recurrence = Recurrence(batch)
         self._hooks.rows = rows if picks else None
         try:
-            logits = self.model(
-                tokens, cache=spans[0].cache.layers if self._is_stock(batch) else batch.views()
-            ).flatten(0, 1)
+            inputs: dict[str, Any] = {}
+            if batch.images:
+                tokens = batch.images.splice(tokens)
+                inputs["input_embeddings"] = batch.images.embeddings
+            cache = spans[0].cache.layers if self._is_stock(batch) else batch.views()
+            logits = self.model(tokens, cache=cache, **inputs).flatten(0, 1)
         finally:
             self._hooks.rows = self._hooks.recurrence = None
         if self.head is not None:
@@ -172,7 +176,8 @@ class Runner:
 
     def _is_stock(self, batch: Batch) -> bool:
         """Whether the model gets a lone sequence's own caches, and no views."""
-        return not (batch.packed or (batch.routes and (self.ops.attends_alone or self._quantized)))
+        routed = self.ops.attends_alone or self._quantized or not batch.is_plain
+        return not (batch.packed or (batch.routes and routed))
 
 
 def _tokens(spans: Sequence[Span]) -> mx.array:

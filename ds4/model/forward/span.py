@@ -6,6 +6,7 @@ from functools import cached_property
 
 import mlx.core as mx
 
+from ds4.model.forward.images import PromptImages
 from ds4.model.state.cache import Mark, SequenceCache
 
 LONGEST_PACKED = 64
@@ -23,6 +24,8 @@ class Span:
     """Ascending counts of tokens, from 1 to all of them, after which a mark is wanted."""
     parents: Sequence[int] | None = None
     """Makes the span a tree: the parent row of each row but the first. See Runner.can_branch."""
+    images: PromptImages | None = None
+    """Of its whole sequence. Text needs them too, since they may move its position."""
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -31,6 +34,11 @@ class Span:
     def inner_stops(self) -> Sequence[int]:
         """The stops before its end, whose state the cache no longer has after the pass."""
         return self.stops[:-1] if self.stops and self.stops[-1] == len(self) else self.stops
+
+    @property
+    def shift(self) -> int:
+        """Its rotary position less its position in the cache."""
+        return self.images.shift(self.cache.length) if self.images else 0
 
     def lineages(self) -> list[list[int]]:
         """For a tree: each row's ancestors from the root down, and then itself."""

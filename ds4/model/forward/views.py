@@ -14,6 +14,7 @@ from mlx_lm.models.cache import CacheList, KVCache, RotatingKVCache
 
 from ds4.kernels.ops import Ops
 from ds4.kernels.segment import Segment
+from ds4.model.forward.images import Extent, ImagePass
 from ds4.model.forward.span import Span
 from ds4.model.state.layer_state import StatesAtStops
 from ds4.model.state.quantized import QuantizedCache
@@ -30,14 +31,38 @@ class Batch:
         self.packed = len(spans) > 1 or self.branches
         self.bounds = list(pairwise(accumulate((len(span) for span in spans), initial=0)))
         self.counts = [end - start for start, end in self.bounds]
-        self.offset: int | mx.array = spans[0].cache.length
-        if self.packed:
-            self.offset = mx.array(
-                [span.cache.length + depth for span in spans for depth in span.depths()]
-            )
+        self.offset = self.rope_offset = self._offset([span.cache.length for span in spans])
+        self.images: ImagePass | None = None
+        self.is_plain = True
+        """False if images change the rows' positions or what they see, which takes views."""
+        if any(span.images for span in spans):
+            self._place_images()
         self.captured: dict[int, StatesAtStops] = {}
         """A recurrent layer's state at each of its span's stops, by the id of its cache."""
         self._tree_masks: dict[tuple[int, int | None], mx.array] = {}
+
+    def _offset(self, starts: list[int]) -> int | mx.array:
+        if not self.packed:
+            return starts[0]
+        pairs = zip(starts, self.spans, strict=True)
+        return mx.array([start + depth for start, span in pairs for depth in span.depths()])
+
+    def _place_images(self) -> None:
+        spans = self.spans
+        if any(span.shift for span in spans):
+            self.rope_offset = self._offset([span.cache.length + span.shift for span in spans])
+            self.is_plain = False
+        extents = [Extent(s.images, s.cache.length, s.cache.length + len(s)) for s in spans]
+        for extent in extents:
+            if extent.images and extent.images.within(extent.start, extent.end):
+                splicing = extent.images.splicing
+                self.images = ImagePass(splicing, extents, self.packed)
+                self.is_plain &= splicing.frequencies is None and not splicing.bidirectional
+                break
+
+    def turn(self, x: mx.array) -> mx.array:
+        """Corrects queries or keys, rotated from `rope_offset` on, for images in the pass."""
+        return self.images.turn(x) if self.images else x
 
     def tree_mask(self, index: int, window: int | None) -> mx.array:
         """Lets each row of that span see the cache, its ancestors and itself."""
@@ -96,9 +121,28 @@ class Routed:
             Segment(end - start, *buffers, None if self.ring and end - start == 1 else window)
             for (start, end), buffers in zip(self.batch.bounds, self.buffers, strict=True)
         ]
+        if images := self.batch.images:
+            queries = images.turn(queries)
+            if window and images.splicing.bidirectional:
+                return self._attend_images(queries, segments, scale, window)
         if self.batch.branches:
             return self._attend_trees(queries, segments, scale, sinks)
         return self.batch.ops.attend(queries, segments, scale, sinks)
+
+    def _attend_images(
+        self, queries: mx.array, segments: list[Segment], scale: float, window: int
+    ) -> mx.array:
+        batch, outputs = self.batch, []
+        assert batch.images is not None
+        for index, (own, segment) in enumerate(zip(batch.split(queries, 2), segments, strict=True)):
+            if (mask := batch.images.window_mask(index, segment.length, window)) is None:
+                outputs.append(batch.ops.attend(own, [segment], scale))
+                continue
+            # Our kernels never look ahead of a row, so this is stock attention.
+            keys, values = (x[..., : segment.length, :] for x in (segment.keys, segment.values))
+            attention = mx.fast.scaled_dot_product_attention
+            outputs.append(attention(own, keys, values, scale=scale, mask=mask))
+        return mx.concatenate(outputs, axis=2).swapaxes(0, 2) if batch.packed else outputs[0]
 
     def _attend_trees(
         self, queries: mx.array, segments: list[Segment], scale: float, sinks: mx.array | None
@@ -124,7 +168,7 @@ class RoutedQuantized:
         self, queries: mx.array, scale: float, masks: Masks, sinks: mx.array | None
     ) -> mx.array:
         batch, outputs = self.batch, []
-        for index, own in enumerate(batch.split(queries, 2)):
+        for index, own in enumerate(batch.split(batch.turn(queries), 2)):
             is_tree = batch.spans[index].parents is not None
             mask = batch.tree_mask(index, masks.window) if is_tree else masks.each[index]
             outputs.append(self.caches[index].attend(own, scale, mask, sinks))
@@ -141,7 +185,7 @@ class LayerView:
     def __init__(self, batch: Batch, caches: Sequence[Any]) -> None:
         self.batch = batch
         self.caches = caches
-        self.offset = batch.offset
+        self.offset = batch.rope_offset
         kind = type(caches[0])
         self.routed = batch.routes and (
             kind in (KVCache, QuantizedCache) or (kind is RotatingKVCache and caches[0].keep == 0)
@@ -163,6 +207,8 @@ class LayerView:
     ) -> tuple[Routed | RoutedQuantized, None]:
         if not self.routed:
             raise NotImplementedError("a cache updated outside its mixer")
+        if self.batch.images:
+            keys = self.batch.turn(keys)
         starts = list(map(_free_row, self.caches, self.batch.counts))
         if min(starts) >= 0:
             return self._append(keys, values, starts), None

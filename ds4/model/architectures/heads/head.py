@@ -45,15 +45,16 @@ def append(batch: Batch, layer: int, keys: mx.array, values: mx.array) -> None:
 
 
 class Scratch:
-    """A cache whose attention starts at row `first`."""
+    """A cache whose attention starts at row `first`, and whose positions are off by `shift`."""
 
-    def __init__(self, cache: KVCache, first: int) -> None:
+    def __init__(self, cache: KVCache, first: int, shift: int) -> None:
         self._cache = cache
         self._first = first
+        self._shift = shift
 
     @property
     def offset(self) -> int:
-        return int(self._cache.offset)
+        return int(self._cache.offset) + self._shift
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
         keys, values = self._cache.update_and_fetch(keys, values)
@@ -61,10 +62,10 @@ class Scratch:
 
 
 @contextmanager
-def scratch(cache: KVCache, first: int) -> Iterator[Scratch]:
+def scratch(cache: KVCache, first: int, shift: int = 0) -> Iterator[Scratch]:
     """Lets a draft write past a cache's end for a while. Concatenating would copy the cache."""
     offset = cache.offset
     try:
-        yield Scratch(cache, first)
+        yield Scratch(cache, first, shift)
     finally:
         cache.offset = offset

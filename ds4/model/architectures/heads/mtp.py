@@ -62,26 +62,40 @@ class MtpHead(Module):
             (latest[0],) = states[-1]
             batch.captured[id(latest)] = list(states)
         layer = self.layers[0]
-        normed = layer.input_layernorm(self._join(tokens, batch.join(before)))
-        rows = keys_and_values(layer.self_attn, layer.self_attn.rope, normed, batch.offset)
-        append(batch, 0, *rows)
+        embedded = batch.images.embeddings if batch.images else self._embed(tokens)
+        assert embedded is not None
+        normed = layer.input_layernorm(self._join(embedded, batch.join(before)))
+        attention = layer.self_attn
+        keys, values = keys_and_values(attention, attention.rope, normed, batch.rope_offset)
+        append(batch, 0, batch.turn(keys), values)
 
     def draft(
-        self, cache: list[Any], token: int, depth: int, pick: Callable[[int, mx.array], mx.array]
+        self,
+        cache: list[Any],
+        token: int,
+        depth: int,
+        pick: Callable[[int, mx.array], mx.array],
+        shift: int = 0,
     ) -> mx.array:
         """The tokens after `token`, which follows those in the cache.
 
         `pick` is given the count of tokens drafted and [1, vocabulary] logits, and gives one.
+        `shift` is what earlier images add to the rotary positions.
         """
         rows, latest = cache
         hidden, chain = latest[0], [mx.array([token], mx.uint32)]
         # Row 0 is skipped. No hidden state precedes it, and it only aligns rows with positions.
-        with scratch(rows, first=1) as spare:
+        with scratch(rows, first=1, shift=shift) as spare:
             for step in range(depth):
-                hidden = self.norm(self.layers[0](self._join(chain[-1][None], hidden), None, spare))
+                joined = self._join(self._embed(chain[-1][None]), hidden)
+                hidden = self.norm(self.layers[0](joined, None, spare))
                 chain.append(pick(step, self.target.project(hidden)[0]))
         return mx.concatenate(chain[1:])
 
-    def _join(self, tokens: mx.array, hidden: mx.array) -> mx.array:
-        embedded = self.pre_fc_norm_embedding(self.target.trunk.embed_tokens(tokens))
+    def _embed(self, tokens: mx.array) -> mx.array:
+        embedded: mx.array = self.target.trunk.embed_tokens(tokens)
+        return embedded
+
+    def _join(self, embedded: mx.array, hidden: mx.array) -> mx.array:
+        embedded = self.pre_fc_norm_embedding(embedded)
         return self.fc(mx.concatenate([embedded, self.pre_fc_norm_hidden(hidden)], axis=-1))
