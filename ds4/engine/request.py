@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from ds4.cache.messages import Resume
 from ds4.errors import Ds4Error
+from ds4.speculate.draft import NO_DRAFT, Draft
+from ds4.speculate.lookup.sources import Sources
 from ds4.tokens import ModelInput
 
 Reason = Literal["stop", "length", "cancelled"]
@@ -47,15 +49,20 @@ class DraftCounts:
     pooled: int = 0
     """Of those drafted: the tokens that drew on other requests' text."""
     pooled_accepted: int = 0
+    predicted: int = 0
+    """Of those drafted: the tokens that came from the client's prediction."""
+    predicted_accepted: int = 0
 
-    def after(self, drafted: int = 0, accepted: int = 0, pooled: bool = False) -> "DraftCounts":
+    def after(self, draft: Draft = NO_DRAFT, accepted: int = 0) -> "DraftCounts":
         """With one more round."""
         return DraftCounts(
             self.rounds + 1,
-            self.drafted + drafted,
+            self.drafted + len(draft),
             self.accepted + accepted,
-            self.pooled + drafted * pooled,
-            self.pooled_accepted + accepted * pooled,
+            self.pooled + len(draft) * draft.pooled,
+            self.pooled_accepted + accepted * draft.pooled,
+            self.predicted + len(draft) * draft.predicted,
+            self.predicted_accepted + accepted * draft.predicted,
         )
 
 
@@ -97,6 +104,9 @@ class Listener(Protocol):
     def allowed(self) -> NDArray[np.int32] | None:
         """The tokens that may come next, 32 to a word, lowest bit first. None allows all."""
 
+    def inevitable(self) -> list[int]:
+        """The next tokens, as far as `allowed` will leave no choice. Only used as a draft."""
+
     def finish(self, outcome: Outcome) -> None: ...
 
     def fail(self, error: Ds4Error) -> None: ...
@@ -119,5 +129,7 @@ class Request:
     """Whether the listener may restrict the next token."""
     marks: Sequence[int] = ()
     """Prompt positions that later prompts are likely to branch from."""
+    sources: Sources | None = None
+    """What drafts may copy from. With None the engine thread indexes the prompt, and no more."""
     group: object = field(default_factory=object)
     """Requests that share it take turns with others as one. A copy by `replace` shares it."""

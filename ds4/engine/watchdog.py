@@ -67,6 +67,9 @@ class WatchedListener:
     def allowed(self) -> NDArray[np.int32] | None:
         return self._listener.allowed()
 
+    def inevitable(self) -> list[int]:
+        return self._listener.inevitable()
+
     def finish(self, outcome: Outcome) -> None:
         with self._lock:
             if self.ended_at is None:

@@ -76,6 +76,9 @@ class Choice:
     def allowed(self) -> NDArray[np.int32] | None:
         return self.parser.allowed()
 
+    def inevitable(self) -> list[int]:
+        return self.parser.inevitable()
+
     def finish(self, outcome: Outcome) -> None:
         self.cancelled = outcome.reason == "cancelled"
         ended = outcome.reason == "stop"

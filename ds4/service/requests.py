@@ -21,6 +21,8 @@ class Generation:
     scores_prompt: bool = False
     """`logprobs` also covers the prompt, which is then computed anew, and the stop token."""
     ignore_eos: bool = False
+    prediction: str = ""
+    """Text that the reply is expected to repeat much of. It only changes the speed."""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from ds4.service.info import ModelInfo
 from ds4.service.request_log import RequestLog
 from ds4.service.requests import ChatRequest, CompletionRequest, Generation
 from ds4.service.turn import Turn
+from ds4.speculate.lookup.sources import SourceBuilder
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +46,15 @@ class Service:
         info: ModelInfo,
         request_log: RequestLog,
         defaults: Defaults,
+        sources: SourceBuilder | None,
     ) -> None:
+        """`sources` is None if no drafter would read them."""
         self.info = info
         self._engine = engine
         self._chats = chats
         self._request_log = request_log
         self._defaults = defaults
+        self._sources = sources
         self._follow_ups = ThreadPoolExecutor(1, thread_name_prefix="ds4-follow-up")
 
     def submit(
@@ -86,6 +90,8 @@ class Service:
             prompt_logprobs=generation.logprobs if generation.scores_prompt else None,
             marks=prompt.marks,
         )
+        if self._sources and shared.max_tokens > 1:
+            shared = replace(shared, sources=self._sources.build(prompt, generation.prediction))
         if isinstance(request, CompletionRequest) and request.group is not None:
             shared = replace(shared, group=request.group)
         turn = Turn(prompt.chat, prompt, self._engine, emit, self._queue_follow_up)

@@ -21,6 +21,7 @@ from ds4.service.info import ModelInfo
 from ds4.service.request_log import RequestLog
 from ds4.service.service import Service
 from ds4.settings import Settings
+from ds4.speculate.lookup.sources import SourceBuilder
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,8 @@ def _start_chat(source: ModelSource, settings: Settings, host: Host) -> Service:
         log.warning("%s", warning)
     defaults = Defaults(info, source.generation, settings)
     log.info("Sampling: %s", defaults.describe())
-    return Service(engine, chats, info, request_log, defaults)
+    sources = SourceBuilder(chats) if "auto" in settings.speculation.types else None
+    return Service(engine, chats, info, request_log, defaults, sources)
 
 
 def _start_engine(source: ModelSource, settings: Settings, host: Host) -> tuple[Engine, Profile]:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from ds4.speculate.draft import Draft
 
-_BOUNDS = (1, 2, 3, 4, 6, 10, 16)
+_BOUNDS = (1, 2, 3, 4, 6, 10, 16, 32)
 """Tokens fall into classes by how long a run of matching tokens precedes them."""
-_LOOKUP_PRIOR = (0.1, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.92)
-_MODEL_PRIOR = (0.7,) * 8
+_LOOKUP_PRIOR = (0.1, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.92, 0.96)
+_MODEL_PRIOR = (0.7,) * len(_LOOKUP_PRIOR)
 _PRIOR_WEIGHT = 4
 _MEMORY = 0.97
 _FADE = 0.99

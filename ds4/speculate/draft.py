@@ -16,9 +16,11 @@ class Draft:
     chances: Sequence[float] | None = None
     """For a tree: the drafter's probability of the path to each token, descending."""
     support: int | None = None
-    """For a lookup: how many of the latest tokens the source matched."""
+    """For a lookup: how many of the latest tokens the source matched, or evidence worth that."""
     pooled: bool = False
     """Whether it draws on other requests' text."""
+    predicted: bool = False
+    """Whether it comes from the client's prediction of the reply."""
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -52,3 +54,6 @@ class Draft:
         if self.parents is None:
             return [node + 1] if node < len(self) else []
         return [child for child, parent in enumerate(self.parents, 1) if parent == node]
+
+
+NO_DRAFT = Draft(())

@@ -7,6 +7,7 @@ from typing import Protocol
 from ds4.kernels.reference_sampling import Draw
 from ds4.model.state.cache import SequenceCache
 from ds4.speculate.draft import Draft
+from ds4.speculate.lookup.sources import Sources
 from ds4.tokens import Tokens
 
 
@@ -22,6 +23,10 @@ class Context:
     """The most nodes in a tree. 0 asks for a chain."""
     shift: int = 0
     """What the prompt's images add to the target's rotary positions."""
+    sources: Sources | None = None
+    """What the reply may copy from. None is the prompt alone."""
+    forced: Callable[[], list[int]] = list
+    """Gives the tokens that a grammar forces after `tokens`."""
 
 
 Propose = Callable[[Context, int], Draft | None]

@@ -16,6 +16,8 @@ Curve = Sequence[tuple[int, float]]
 _MARGIN = 1.03
 """Estimates are rough, so a draft must promise this speed-up to be tried."""
 _PLAIN_SAMPLES = 3
+_SURE = 0.75
+"""Until that many plain steps are timed under a load, only a lookup this likely is verified."""
 _FORGIVENESS = 0.998
 """Each plain step shrinks the corrections, so that one slow round cannot end drafting for good."""
 
@@ -51,7 +53,10 @@ class CostGate:
     def size(self, offers: Sequence[Offer], load: Load) -> list[int]:
         """How many tokens to take of each offer."""
         sizes = [0] * len(offers)
-        if not any(offer.gains for offer in offers) or (plain := self.plain_seconds(load)) is None:
+        if (plain := self.plain_seconds(load)) is None:
+            plain = self._seconds(load.sequences)
+            offers = [offer if _is_sure(offer) else Offer(()) for offer in offers]
+        if not any(offer.gains for offer in offers):
             return sizes
         ranked = sorted(
             (-saving, depth, index)
@@ -101,6 +106,10 @@ class CostGate:
         after = min(max(bisect_left(curve, (rows, 0.0)), 1), len(curve) - 1)
         (few, short), (many, long) = curve[after - 1], curve[after]
         return short + (long - short) * (rows - few) / (many - few)
+
+
+def _is_sure(offer: Offer) -> bool:
+    return bool(offer.gains) and offer.gains[0] >= _SURE and not offer.seconds
 
 
 def _size_class(load: Load, rows: int) -> tuple[int, int]:

@@ -14,13 +14,14 @@ from ds4.model.source.find import find_for
 from ds4.model.source.source import ModelSource
 from ds4.model.source.tokenizer import load_tokenizer
 from ds4.settings import Settings
-from ds4.speculate import ngrams
 from ds4.speculate.dflash import DFlashDrafter
 from ds4.speculate.draft_model import DraftModel
 from ds4.speculate.drafter import Drafter
+from ds4.speculate.lookup import ngrams
+from ds4.speculate.lookup.copier import Copier
+from ds4.speculate.lookup.ngrams import Lookup
+from ds4.speculate.lookup.pool import NgramPool
 from ds4.speculate.mtp import MtpDrafter
-from ds4.speculate.ngrams import Lookup
-from ds4.speculate.pool import NgramPool
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ def _drafters(target: ModelSource, runner: Runner, settings: Settings) -> Iterat
     for kind in options.types:
         match kind:
             case "auto":
-                yield Lookup("ngram", ngrams.longest_match, ngrams.LONGEST_MATCH)
+                yield Copier()
                 if options.draft_model is not None:
                     yield _recognised(target, runner, settings)
             case "ngram-simple":

@@ -6,6 +6,7 @@ Run it with `python -m scripts.performance.host_time`. It loads a tokenizer and 
 import argparse
 import json
 import statistics
+import textwrap
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -22,7 +23,8 @@ from ds4.chat.prompt.template import load_template
 from ds4.chat.tokenizer import Tokenizer
 from ds4.model.source.source import ModelSource
 from ds4.model.source.tokenizer import load_tokenizer
-from ds4.tokens import as_tokens
+from ds4.speculate.lookup.sources import SourceBuilder
+from ds4.tokens import Tokens, as_tokens
 
 Result = TypeVar("Result")
 
@@ -58,10 +60,10 @@ def main() -> None:
         chat = Chat((Message("system", next(texts)), Message("user", next(texts))), tools)
         while format.count(chat) < options.tokens:
             chat = _after(chat, _reply(chat, texts), texts)
-        rows = []
+        rows, sources = [], SourceBuilder(format)
         for _ in range(options.repeats + 1):
             reply = _reply(chat, texts)
-            rows.append(_turn(format, tokenizer, chat, reply))
+            rows.append(_turn(format, sources, tokenizer, chat, reply))
             chat = _after(chat, reply, texts)
         _print_row(name, format.count(chat), str(len(chat.messages)), rows[1:])
 
@@ -81,20 +83,34 @@ def _reply(chat: Chat, texts: Iterator[str]) -> Message:
 
 
 def _after(chat: Chat, reply: Message, texts: Iterator[str]) -> Chat:
-    answers = [Message("tool", next(texts), tool_call_id=call.id) for call in reply.tool_calls]
+    answers = [
+        Message("tool", _listing(next(texts)), tool_call_id=call.id) for call in reply.tool_calls
+    ]
     return replace(
         chat, messages=(*chat.messages, reply, *(answers or [Message("user", next(texts))]))
     )
 
 
-def _turn(format: ChatFormat, tokenizer: Tokenizer, chat: Chat, reply: Message) -> list[float]:
-    """Both figures include the conversion to the array that the engine takes."""
+def _listing(text: str) -> str:
+    """Numbered lines, as an agent reads a file, so that the lookup has views to keep."""
+    return "\n".join(f"{n:6}\t{line}" for n, line in enumerate(textwrap.wrap(text), 1))
+
+
+def _turn(
+    format: ChatFormat, sources: SourceBuilder, tokenizer: Tokenizer, chat: Chat, reply: Message
+) -> list[float]:
+    """Both figures include making the engine's array, and the first the lookup's index."""
 
     def predict() -> object:
         prefix = format.next_prefix(chat, reply)
         return as_tokens(prefix.tokens) if prefix else _fail("the next prompt was not predicted")
 
-    tokens, before = _timed(lambda: as_tokens(format.prompt(chat).tokens))
+    def prepare() -> Tokens:
+        prompt = format.prompt(chat)
+        sources.build(prompt)
+        return as_tokens(prompt.tokens)
+
+    tokens, before = _timed(prepare)
     _, after = _timed(predict)
     text = format.prompt_text(chat)
     whole, baseline = _timed(lambda: tokenizer.encode(text))

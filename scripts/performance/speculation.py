@@ -15,7 +15,8 @@ from scripts.performance.throughput import STREAMS
 
 _CASES = (
     ("Decode of a code edit", tasks.code_edit, 1, 1.5),
-    ("Decode of prose", tasks.story, 1, 0.97),
+    ("Decode of an edit from a numbered listing", tasks.numbered_edit, 1, 3.0),
+    ("Decode of prose", tasks.story, 1, 0.99),
     (f"Total of {STREAMS} streams of prose", tasks.story, STREAMS, 0.97),
 )
 

@@ -1,6 +1,7 @@
 """A chat completion request, and its translation."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -110,6 +111,11 @@ class ResponseFormat(Format):
         return super().answer_schema() if nested is None or self.type == "text" else nested
 
 
+class Prediction(Shape):
+    type: Literal["content"] = "content"
+    content: Content
+
+
 class ChatBody(ChoicesBody):
     unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
         **ChoicesBody.unsupported,
@@ -132,6 +138,7 @@ class ChatBody(ChoicesBody):
     chat_template_kwargs: Json = Field(default_factory=dict)
     continue_final_message: bool | None = None
     add_generation_prompt: bool = False
+    prediction: Prediction | None = None
 
     @model_validator(mode="after")
     def _can_be_honoured(self) -> Self:
@@ -157,6 +164,6 @@ class ChatBody(ChoicesBody):
             continue_last=continues,
         )
         logprobs = self.top_logprobs if self.logprobs else None
-        return ChatRequest(
-            chat, self.build_generation(self.max_tokens, self.stop, logprobs, self.n)
-        )
+        generation = self.build_generation(self.max_tokens, self.stop, logprobs, self.n)
+        predicted = text_of(self.prediction.content, "") if self.prediction else ""
+        return ChatRequest(chat, replace(generation, prediction=predicted))

@@ -156,13 +156,17 @@ class ChoicesEncoder(Encoder):
         prompts = usages[:: self._n]  # A prompt counts once, however many choices it has.
         prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
         completion_tokens = sum(usage.completion_tokens for usage in usages)
+        drafts = [finished.drafts for finished in self._finished.values()]
+        accepted = sum(each.predicted_accepted for each in drafts)
         usage = {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)},
             "completion_tokens_details": {
-                "reasoning_tokens": sum(usage.reasoning_tokens for usage in usages)
+                "reasoning_tokens": sum(usage.reasoning_tokens for usage in usages),
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": sum(each.predicted for each in drafts) - accepted,
             },
         }
         return {"usage": usage, "timings": timings(self._finished[0])}

@@ -1,12 +1,12 @@
 """The gate and the choice of drafter, given made-up costs."""
 
 from ds4.settings import Ngram
-from ds4.speculate import ngrams
 from ds4.speculate.acceptance import Acceptance
 from ds4.speculate.draft import Draft
 from ds4.speculate.drafter import Context
 from ds4.speculate.gate import CostGate, Load, Offer
-from ds4.speculate.ngrams import Lookup
+from ds4.speculate.lookup import ngrams
+from ds4.speculate.lookup.ngrams import Lookup
 from ds4.speculate.speculator import Candidate, Speculator
 from ds4.tokens import as_tokens
 
@@ -70,8 +70,10 @@ def test_slow_rounds_close_the_gate_and_time_reopens_it():
     assert gate.size([offer(0.6)], ONE) != [0]
 
 
-def test_nothing_is_drafted_before_a_plain_step_has_been_timed():
-    assert CostGate(FLAT_TO_FOUR).size([offer(0.99)], ONE) == [0]
+def test_only_a_sure_lookup_is_drafted_before_a_plain_step_has_been_timed():
+    gate = CostGate(FLAT_TO_FOUR)
+    assert gate.size([offer(0.9)], ONE) == [3]
+    assert gate.size([offer(0.7)], ONE) == gate.size([offer(0.99, seconds=0.01)], ONE) == [0]
 
 
 def test_acceptance_follows_what_really_came():

@@ -1,10 +1,11 @@
 import pytest
 
 from ds4.settings import Ngram, NgramMod
-from ds4.speculate import ngrams
 from ds4.speculate.drafter import Context
-from ds4.speculate.ngrams import Lookup
-from ds4.speculate.pool import NgramPool
+from ds4.speculate.lookup import ngrams
+from ds4.speculate.lookup.copier import Copier
+from ds4.speculate.lookup.ngrams import Lookup
+from ds4.speculate.lookup.pool import NgramPool
 from ds4.tokens import as_tokens
 
 
@@ -21,7 +22,7 @@ def guess(choose, text, n=2, m=3, hits=1):
     return spelt(drafter.begin()(context(text), drafter.depth))
 
 
-ALL = [ngrams.latest, ngrams.repeated_value, ngrams.dominant_value, ngrams.longest_match]
+ALL = [ngrams.latest, ngrams.repeated_value, ngrams.dominant_value]
 
 
 @pytest.mark.parametrize("choose", ALL)
@@ -32,7 +33,7 @@ def test_size_n_and_size_m_are_in_effect(choose):
     assert guess(choose, "a", n=12) is None
 
 
-@pytest.mark.parametrize("choose", ALL[:3])
+@pytest.mark.parametrize("choose", ALL)
 def test_min_hits_is_in_effect(choose):
     assert guess(choose, "ab123 ab", hits=2) is None
     assert guess(choose, "ab123 ab123 ab", hits=2) == "123"
@@ -50,12 +51,13 @@ def test_k4v_needs_one_value_to_dominate_the_latest_four():
 
 
 def test_the_longest_match_beats_the_latest():
-    assert guess(ngrams.longest_match, "xyab123 ab456 xyab") == "123"
+    assert spelt(Copier().begin()(context("xyab123 ab456 xyab"), 3)) == "123"
     assert guess(ngrams.latest, "xyab123 ab456 xyab") == "456"
 
 
 def test_a_cycle_is_drafted_past_the_end_of_the_text():
-    assert guess(ngrams.longest_match, "-abcab", m=7) == "cabcabc"
+    assert guess(ngrams.latest, "-abcab", m=7) == "cabcabc"
+    assert spelt(Copier().begin()(context("-abcab"), 7)) == "cabcabc"
 
 
 def test_the_pool_obeys_its_sizes():

@@ -68,6 +68,9 @@ class Reply:
     def allowed(self):
         return self.mask
 
+    def inevitable(self):
+        return []
+
     def finish(self, outcome):
         self.outcome = outcome
         self.ended.set()

@@ -22,16 +22,29 @@ def story() -> str:
     return f"{prose.passage(0)} {prose.story_request()}"
 
 
-def code_edit() -> str:
+def _code() -> str:
     functions = []
     for pattern, verb in zip(random.sample(_FUNCTIONS, 4), random.sample(_VERBS, 4), strict=True):
         a, b = random.sample(_NAMES, 2)
         n, m = random.sample(range(2, 100), 2)
         functions.append(pattern.format(verb=verb, a=a, b=b, n=n, m=m))
-    code = "\n\n".join(functions)
+    return "\n\n".join(functions)
+
+
+def code_edit() -> str:
     return (
-        f"{prose.passage(0)} Here is a Python file.\n\n```python\n{code}\n```\n\n"
+        f"{prose.passage(0)} Here is a Python file.\n\n```python\n{_code()}\n```\n\n"
         "Rewrite the whole file with the variable `total` renamed to `result`."
+    )
+
+
+def numbered_edit() -> str:
+    """The file comes as a coding agent reads it, and is to be written back without the numbers."""
+    listing = "\n".join(f"{n:6}\t{line}" for n, line in enumerate(_code().splitlines(), 1))
+    return (
+        f"{prose.passage(0)} Here is a Python file with line numbers.\n\n{listing}\n\n"
+        "Write the whole file without the line numbers, and with the variable `total` renamed to "
+        "`result`. Answer with only the code."
     )
 
 

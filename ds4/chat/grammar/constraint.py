@@ -77,6 +77,14 @@ class Constraint:
             return self._rules.elsewhere
         return self._vocabulary.allowed_by(self._matcher)
 
+    def inevitable(self) -> list[int]:
+        if self._matcher is None or self._input is not None:
+            return []
+        # Asking advances the matcher, so a copy is asked. Byte 255 starts a control token.
+        forced = self._matcher.deep_copy().compute_ff_bytes().partition(b"\xff")[0]
+        # The model may join the last token to the free text that follows it.
+        return self._vocabulary.encode(forced.decode(errors="ignore"))[:-1] if forced else []
+
     @property
     def _vocabulary(self) -> Vocabulary:
         assert self._rules.vocabulary is not None

@@ -104,6 +104,10 @@ class ReplyParser:
         """A bit mask of the tokens that may come next. None if all may."""
         return self._constraint.allowed()
 
+    def inevitable(self) -> list[int]:
+        """The next tokens, as far as the grammar allows only one text."""
+        return self._constraint.inevitable()
+
     def finish(self, ended: bool) -> list[Delta]:
         """Returns the deltas that were held back. `ended` is false if a limit cut the reply."""
         reader, builder = self._reader, self._builder

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -64,6 +64,18 @@ class CallFormat(ABC):
         """A turn's calls as the template writes them: one, with one string argument."""
         call = self.open + self.write_call(name, key, value, id) + self.close
         return self.section_open + call + self.section_close
+
+    @cached_property
+    def escapes_strings(self) -> bool:
+        """Whether a string argument is written with JSON's escapes."""
+        return "a\nb" not in self.write_call("", "", "a\nb", "")
+
+    def between_strings(self, key: str) -> str:
+        """What stands between a string argument and the value of the next, named `key`."""
+        return self.write_arguments({"": "VALUE", key: "VALUE"}).split("VALUE")[1]
+
+    def write_arguments(self, arguments: Mapping[str, object]) -> str:
+        return self.notation.write(arguments)
 
     def signature(self, name: str, key: str, value: str, id: str) -> str:
         """Text by which a template that writes this format is known."""

@@ -39,6 +39,10 @@ class TaggedCalls(CallFormat):
         argument = self.key_open + key + self._before_value(string=True) + value
         return self._head(name) + argument + self.padding + self.value_close + self.gap
 
+    def between_strings(self, key: str) -> str:
+        end = self.padding + self.value_close + self.gap
+        return end + self.key_open + key + self._before_value(string=True)
+
     def read_call(self, site: CallSite) -> Reading[bool]:
         return (yield from TagReader(self._tags, site).read_call())
 

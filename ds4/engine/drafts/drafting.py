@@ -92,8 +92,9 @@ class Drafting:
         limit = min(sequence.free_tokens - 1, sequence.reserved_tokens - work.end - 1, most_rows)
         draw = partial(draw_for, sequence)
         shift = sequence.images.shift(work.start) if sequence.images else 0
-        cache = sequence.checkpoint.cache
-        context = Context(sequence.input.keys, cache, draw, self._tree_budget, shift)
+        request, cache, keys = sequence.request, sequence.checkpoint.cache, sequence.input.keys
+        forced = sequence.listener.inevitable if request.constrained else list
+        context = Context(keys, cache, draw, self._tree_budget, shift, request.sources, forced)
         return Candidate(sequence.lanes, context, limit, int(sequence.in_flight))
 
 

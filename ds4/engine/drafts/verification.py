@@ -18,9 +18,7 @@ from ds4.engine.sequence import Failure, Result, Sampled, Sequence
 from ds4.kernels.ops import Ops
 from ds4.model.forward.span import Step
 from ds4.model.state.cache import Mark
-from ds4.speculate.draft import Draft
-
-_NO_DRAFT = Draft(())
+from ds4.speculate.draft import NO_DRAFT, Draft
 
 
 def next_row(sequence: Sequence, position: int) -> Row:
@@ -33,7 +31,7 @@ def verify(batch: list[Work], step: Step, ops: Ops) -> Iterator[Result]:
     """Yield each sequence's accepted tokens and one more, and roll its cache back to them."""
     logits = step.logits
     assert logits is not None
-    drafts = [work.draft or _NO_DRAFT for work in batch]
+    drafts = [work.draft or NO_DRAFT for work in batch]
     starts = list(accumulate((len(draft) + 1 for draft in drafts[:-1]), initial=0))
     # All rows are drawn at once, except under a grammar, whose mask needs the token before.
     rows = {
@@ -77,7 +75,7 @@ def _accept(
         child = draft.child(path[-1], token.id)
         if child is not None:
             path.append(child)
-        sequence.drafts = before.after(len(draft), len(path) - 1, draft.pooled)
+        sequence.drafts = before.after(draft, len(path) - 1)
         yield Sampled(sequence, token)
         if child is None:
             break

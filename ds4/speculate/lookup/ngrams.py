@@ -1,4 +1,4 @@
-"""Drafters that look the latest tokens up in the request's own text."""
+"""llama.cpp's n-gram drafters, which look the latest tokens up in the request's own text."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -10,13 +10,11 @@ from numpy.typing import NDArray
 from ds4.settings import Ngram
 from ds4.speculate.draft import Draft
 from ds4.speculate.drafter import Context, Propose
+from ds4.speculate.lookup.index import Text
 
-Text = NDArray[np.intc]
 Choose = Callable[[Text, Ngram], tuple[int, int] | None]
 """Gives the position to copy from, and how many tokens before it match the text's last."""
 
-LONGEST_MATCH = Ngram(size_n=2, size_m=32)
-_ENOUGH_SUPPORT = 16
 _MOST_OCCURRENCES = 256
 """Only this many of the latest occurrences count, which bounds the work on repetitive text."""
 
@@ -36,17 +34,6 @@ class Lookup:
 
     def begin(self) -> Propose:
         return partial(_propose, self._choose, self._sizes)
-
-
-def longest_match(text: Text, sizes: Ngram) -> tuple[int, int] | None:
-    """What followed the longest earlier match of at least `size_n` tokens."""
-    starts, support = _occurrences(text, sizes.size_n), sizes.size_n
-    while starts.size and support < _ENOUGH_SUPPORT:
-        longer = _narrow(text, starts, support + 1)
-        if not longer.size:
-            break
-        starts, support = longer, support + 1
-    return (int(starts[-1]), support) if starts.size else None
 
 
 def latest(text: Text, sizes: Ngram) -> tuple[int, int] | None:
