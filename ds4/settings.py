@@ -112,3 +112,5 @@ class Settings:
     """A Jinja file that replaces the model's own chat template."""
     model_dirs: tuple[Path, ...] = ()
     """Folders of models, which can then be named without their paths."""
+    adapter: Path | None = None
+    """A folder with a LoRA in mlx-lm's format."""

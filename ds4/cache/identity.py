@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ds4.cache.disk.format import digest
+from ds4.model.adapter import adapter_identity
 from ds4.model.source.source import ModelSource
 
 _SAMPLE_BYTES = 512
 _MOST_SAMPLES = 8192
 
 
-def weights_identity(source: ModelSource) -> str:
+def weights_identity(source: ModelSource, adapter: Path | None = None) -> str:
     """A hash of the model's files. Call it before loading, in case they are replaced meanwhile.
 
     A file's time catches any edit in place. Samples of each tensor catch other weights whose
@@ -22,7 +23,7 @@ def weights_identity(source: ModelSource) -> str:
     samples = max(1, _MOST_SAMPLES // len(source.weight_files))
     files = [_file_identity(file, samples) for file in source.weight_files]
     code = [digest(file.name, file.read_bytes()) for file in _own_code(source)]
-    return digest([source.config, files, code])
+    return digest([source.config, files, code, *([adapter_identity(adapter)] if adapter else [])])
 
 
 def _own_code(source: ModelSource) -> list[Path]:

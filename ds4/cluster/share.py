@@ -17,6 +17,7 @@ from ds4.cluster.lockstep import Lockstep
 from ds4.cluster.memory import RankMemory
 from ds4.errors import ModelError
 from ds4.kernels.ops import Ops
+from ds4.model.adapter import adapter_identity
 from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span, Step
 from ds4.model.memory import MB, memory_budget
@@ -77,10 +78,12 @@ def find_together(link: Link, settings: Settings) -> ModelSource:
     budget = sum(link.gather(memory_budget(settings)))
     with link.together(ModelError):
         source = find_for(settings, settings.model, budget_bytes=budget)
+        adapter = adapter_identity(settings.adapter)[:12] if settings.adapter else "none"
     size = sum(file.stat().st_size for file in source.weight_files)
     config = hashlib.sha256(json.dumps(source.config, sort_keys=True).encode()).hexdigest()
     own = {name: version(name) for name in ("ds4", "mlx", "mlx-lm")}
     own |= {"config.json": config[:12], "the weights": f"{size} bytes"}
+    own["--adapter"] = adapter
     own["--kv-bits"] = str(settings.kv_bits or "off")
     first, *others = link.gather(own)
     for rank, other in enumerate(others, 1):

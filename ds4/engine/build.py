@@ -37,7 +37,7 @@ def build_loop(
 ) -> tuple[StepLoop, Profile]:
     host = host or Host()
     device.borrow_cpu_stream()
-    weights = weights_identity(source) if settings.kv_disk_space_mb else None
+    weights = weights_identity(source, settings.adapter) if settings.kv_disk_space_mb else None
     return_freed_memory()  # Loading the tokenizer leaves many freed pages.
     model, most_bytes = host.prepare(source, settings)
     runner = model.runner

@@ -10,6 +10,7 @@ from mlx_lm.utils import get_total_parameters
 from ds4.errors import ModelError
 from ds4.kernels.ops import Ops
 from ds4.kernels.selection import select_ops
+from ds4.model.adapter import apply_adapter
 from ds4.model.architectures.experts import widen_experts
 from ds4.model.forward.runner import Runner
 from ds4.model.install_kernels import install_kernels
@@ -64,7 +65,7 @@ def prepare_model(
             raise ModelError(f"{source.name} cannot chat, since it is a model of the {kind} kind")
         module = load_module(source)
         parameters = get_total_parameters(module)
-        name = _adapt(module, source.name)
+        name = _adapt(module, source.name, settings)
         if settings.kv_bits:
             quantize_caches(module, settings.kv_bits, source.name)
         ops = ops or select_ops(settings)
@@ -83,8 +84,10 @@ def prepare_model(
     )
 
 
-def _adapt(module: nn.Module, name: str) -> str:
+def _adapt(module: nn.Module, name: str, settings: Settings) -> str:
     """Changes to the weights go here. Returns the model's name, with any that affect its size."""
+    if settings.adapter:
+        apply_adapter(module, settings.adapter, name)
     if widen_experts(module):
         return f"{name}, with its experts in float32 as a CPU needs them,"
     return name

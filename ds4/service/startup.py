@@ -10,6 +10,7 @@ from ds4.engine.engine import Engine
 from ds4.engine.host import Host
 from ds4.engine.loop import StepLoop
 from ds4.engine.status import Profile
+from ds4.errors import ModelError
 from ds4.model.architectures.deepseek_v4.chat import ALIASES
 from ds4.model.architectures.deepseek_v4.config import MODEL_TYPE as DEEPSEEK_V4
 from ds4.model.source.kind import model_kind
@@ -37,6 +38,8 @@ def start_any(settings: Settings, host: Host | None = None) -> Service | Encoder
     source = host.find(settings)
     if model_kind(source) == "chat":
         return _start_chat(source, settings, host)
+    if settings.adapter:
+        raise ModelError(f"--adapter is for chat models, and {source.name} is not one")
     return EncoderService(source, settings)
 
 

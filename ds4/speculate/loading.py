@@ -77,7 +77,7 @@ def _draft_model(target: ModelSource, runner: Runner, settings: Settings) -> Dra
     name, budget = settings.speculation.draft_model, memory_budget(settings)
     source = find_for(settings, name, budget_bytes=budget)
     _check_vocabulary(target, source, runner.vocabulary)
-    model = prepare_model(source, replace(settings, kv_bits=None), ops=runner.ops)
+    model = prepare_model(source, replace(settings, kv_bits=None, adapter=None), ops=runner.ops)
     return DraftModel(model.runner, model.weight_bytes, source.context, runner.vocabulary)
 
 

@@ -22,7 +22,7 @@ def find_weight_files(folder: Path) -> tuple[Path, ...]:
         raise ModelError(f"cannot read {folder}: {error.strerror}") from error
     files = tuple(folder / name for name in choose_weight_files(names, folder, str(folder)))
     for file in files:
-        _check_whole(file)
+        check_whole(file)
     return files
 
 
@@ -105,7 +105,7 @@ def _no_weights(names: Collection[str], source: str) -> ModelError:
     if "adapter_config.json" in visible:
         return ModelError(
             f"{source} holds an adapter (adapter_config.json), not a whole model; "
-            "merge it into its base model first, for instance with mlx_lm.fuse"
+            "name its base model, and give this with --adapter"
         )
     for name in visible:
         if name.lower().endswith(".gguf"):
@@ -121,7 +121,7 @@ def _no_weights(names: Collection[str], source: str) -> ModelError:
     )
 
 
-def _check_whole(file: Path) -> None:
+def check_whole(file: Path) -> None:
     try:
         with file.open("rb") as stream:
             if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:

@@ -128,6 +128,7 @@ class ModelLoader:
             model=str(model.path),
             trust_remote_code=False,
             chat_template=None,
+            adapter=None,
             speculation=replace(speculation, draft_model=None, types=types or ("auto",)),
         )
         return replace(self._catalogue.settings_for(model, shared), memory_mb=given.memory_mb)
