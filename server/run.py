@@ -11,6 +11,7 @@ import uvicorn
 
 from ds4.errors import Ds4Error
 from ds4.interrupts import STOP_SIGNALS, on_signals
+from ds4.server.address import announced
 from ds4.server.app import create_app
 from ds4.server.gateway import Gateway
 from ds4.server.http.access import Access, is_loopback
@@ -66,7 +67,7 @@ def serve(models: Registry, sock: socket.socket, access: Access) -> None:
     sys.setswitchinterval(0.001)
     server = Server(Gateway(models), access)
     # uvicorn raises the signal again once it has stopped. These handlers absorb it.
-    with on_signals((signal.SIGINT, *STOP_SIGNALS), server.handle_exit):
+    with on_signals((signal.SIGINT, *STOP_SIGNALS), server.handle_exit), announced(sock):
         logger.info("Serving %s at %s", models.default.name, url_of(sock))
         if access.key is None and not is_loopback(sock.getsockname()[0]):
             logger.warning("Anyone who can reach this address can use the model: set --api-key")

@@ -1,11 +1,12 @@
 """What the commands share: starting a model, printing a table, and ending."""
 
+import argparse
 import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from ds4.errors import Ds4Error
 from ds4.file_limit import lenient_file_limit
@@ -14,6 +15,16 @@ from ds4.settings import Settings
 
 if TYPE_CHECKING:
     from ds4.service.service import Service
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+
+def new_command(
+    commands: Commands, name: str, summary: str, run: Callable[[argparse.Namespace], None] | None
+) -> argparse.ArgumentParser:
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    parser.set_defaults(run=run)
+    return parser
 
 
 @contextmanager
@@ -45,3 +56,12 @@ def running(settings: Settings) -> Iterator["Service"]:
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def printable(text: str) -> str:
+    """A folder's name can hold escape sequences, which must not reach the terminal."""
+    return text if text.isprintable() else ascii(text)
+
+
+def size_text(size_bytes: int) -> str:
+    return f"{size_bytes / 1e9:.1f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:.0f} MB"

@@ -3,8 +3,8 @@
 import sys
 from collections.abc import Sequence
 
-from ds4.cli import cache, doctor
 from ds4.cli.chat import command as chat
+from ds4.cli.commands import cache, doctor, models, pull, service
 from ds4.cli.console import as_command
 from ds4.cli.options import new_parser
 
@@ -17,8 +17,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(
         title="commands", metavar="COMMAND", dest="command", prog=parser.prog
     )
-    cache.add_command(commands)
-    doctor.add_command(commands)
+    for module in (pull, models, service, cache, doctor):
+        module.add_command(commands)
     chat.add_flags(parser)
     arguments = parser.parse_args(argv)
     # Flags before a command would be silently overwritten by that command's defaults.

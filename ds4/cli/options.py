@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ds4.cli.speculation import add_speculation, read_speculation
-from ds4.cli.values import folder, number, whole_number
+from ds4.cli.values import folder, number, user_path, whole_number
 from ds4.settings import Settings
 
 _DEFAULTS = Settings()
@@ -22,7 +22,17 @@ class _Parser(argparse.ArgumentParser):
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         self._given = sys.argv[1:] if args is None else args
-        return super().parse_known_args(args, namespace)
+        self._seen: set[str] = set()
+        parsed, rest = super().parse_known_args(args, namespace)
+        # A value cannot tell whether its flag was given, and those that were beat the config file.
+        parsed.given_flags = self._seen | getattr(parsed, "given_flags", set())
+        parsed.words = list(self._given)
+        return parsed, rest
+
+    def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
+        if action.option_strings:
+            self._seen.add(action.dest)
+        return super()._get_values(action, arg_strings)
 
     def error(self, message: str) -> NoReturn:
         # argparse takes an unknown flag's value for the name of a command, and blames the value.
@@ -53,7 +63,24 @@ class _Flags:
         flag.help = help if default is None else f"{help} (default: {default})"
 
 
+def add_config(add: Callable[..., object]) -> None:
+    add(
+        "--config",
+        type=user_path,
+        metavar="FILE",
+        help="a TOML file of flags (default: the user's)",
+    )
+
+
+def add_prompt_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("chat").add_argument
+    add("--system", metavar="TEXT", help="the system message (default: none)")
+    add("--seed", type=whole_number(0, 2**64 - 1), metavar="N", help="make sampling repeatable")
+    add("--local", action="store_true", help="load the model here even if a server is running")
+
+
 def add_settings(parser: argparse.ArgumentParser) -> None:
+    add_config(parser.add_argument)
     _add_model(_Flags(parser, "model"))
     _add_sampling(_Flags(parser, "sampling, where a request does not say (default: the model's)"))
     _add_engine(_Flags(parser, "engine"))
@@ -73,6 +100,7 @@ def _add_model(flags: _Flags) -> None:
     add("-m", "--model", help="a folder, or a local or hub name (default: one for this machine)")
     add_model_dirs(add)
     add("--trust-remote-code", action="store_true", help="run Python code that the model ships")
+    add("--adapter", type=user_path, metavar="PATH", help="apply a LoRA that mlx-lm trained")
     add("--chat-template", type=Path, metavar="FILE", help="replace the model's Jinja template")
     count("-c --ctx", 2, "context in tokens (default: the model's, if it fits)", dest="context")
     count("-n --tokens --max-tokens", 1, "reply limit where a request sets none", dest="max_tokens")

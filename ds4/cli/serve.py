@@ -5,49 +5,33 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING
 
-from ds4.cli.access import add_access, read_access
+from ds4.cli.access import read_access
+from ds4.cli.configuration import Configuration
 from ds4.cli.console import as_command
 from ds4.cli.log import show_log
-from ds4.cli.options import add_settings, new_parser, read_settings
-from ds4.cli.values import whole_number
+from ds4.cli.options import add_settings, new_parser
+from ds4.cli.server_options import add_server_options
 from ds4.errors import Ds4Error
 from ds4.interrupts import always_closing
-from ds4.settings import Parallel, Settings
+from ds4.settings import Settings
 
 if TYPE_CHECKING:
+    from ds4.model.library.catalogue import Catalogue
     from ds4.service.models.registry import Registry
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = new_parser("ds4-server", "Serve a model over the OpenAI, Anthropic and Ollama APIs.")
-    parser.add_argument("--host", default="127.0.0.1", help="address (default: %(default)s)")
-    parser.add_argument(
-        "--port", type=whole_number(0, 65535), default=8000, help="port (default: %(default)s)"
-    )
-    add_access(parser)
-    parser.add_argument(
-        "--parallel",
-        choices=get_args(Parallel),
-        default="auto",
-        help="how to split the model among the ranks of mlx.launch (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--only-model", action="store_true", help="answer to every name with the one --model"
-    )
-    parser.add_argument(
-        "--idle-unload",
-        type=whole_number(-1, 10**9),
-        default=300,
-        metavar="SECONDS",
-        help="unload any model but the default after this long idle; -1 is never (default: 300)",
-    )
+    add_server_options(parser)
     add_settings(parser)
     arguments = parser.parse_args(argv)
-    show_log(logging.INFO, private=arguments.trace is None)
     with as_command(parser.prog):
-        settings, access = read_settings(arguments), read_access(arguments)
+        configuration = Configuration(arguments)
+        arguments = configuration.arguments
+        show_log(logging.INFO, private=arguments.trace is None)
+        settings, access = configuration.settings(), read_access(arguments)
         if arguments.only_model and access.manages_models:
             raise Ds4Error("--allow-model-management cannot be used with --only-model")
         if "MLX_RANK" in os.environ:
@@ -62,7 +46,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         from ds4.server.run import listen, serve
 
         idle_seconds = math.inf if arguments.idle_unload < 0 else arguments.idle_unload
-        opening = _one_model(settings) if arguments.only_model else _models(settings, idle_seconds)
+        opening = (
+            _one_model(settings)
+            if arguments.only_model
+            else _models(settings, configuration.catalogue, idle_seconds)
+        )
         with listen(arguments.host, arguments.port) as sock, opening as models:
             serve(models, sock, access)
 
@@ -78,11 +66,12 @@ def _one_model(settings: Settings) -> Iterator["Registry"]:
 
 
 @contextmanager
-def _models(settings: Settings, idle_seconds: float) -> Iterator["Registry"]:
-    from ds4.model.library.catalogue import Catalogue
+def _models(
+    settings: Settings, catalogue: "Catalogue", idle_seconds: float
+) -> Iterator["Registry"]:
     from ds4.service.models.loader import open_registry
 
-    models = open_registry(settings, Catalogue(settings.model_dirs), idle_seconds)
+    models = open_registry(settings, catalogue, idle_seconds)
     with always_closing(models.pool.close):
         yield models
     if models.pool.is_loading:

@@ -29,3 +29,7 @@ def folder(text: str) -> Path:
     if not os.path.isdir(path := os.path.expanduser(text)):  # noqa: PTH111, PTH112
         raise argparse.ArgumentTypeError(f"{text!r} is not a folder")
     return Path(path).absolute()
+
+
+def user_path(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111

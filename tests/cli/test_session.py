@@ -1,6 +1,7 @@
 """The chat's history and commands, with lines from a list in place of the keyboard."""
 
 import json
+import shutil
 import signal
 import sys
 from contextlib import closing
@@ -9,11 +10,14 @@ from dataclasses import replace
 import pytest
 
 from ds4.chat.conversation import Message
+from ds4.cli.chat.backend import LocalBackend
 from ds4.cli.chat.screen import Screen
 from ds4.cli.chat.session import COMMANDS, Session
 from ds4.service.requests import Generation
 from ds4.service.startup import start
 from ds4.settings import Settings
+from tests.support.flags import configured
+from tests.support.folders import edit_config
 from tests.support.script import Script
 from tests.support.templates import NO_TEMPLATE
 
@@ -29,7 +33,7 @@ def user(text):
 def chat(tiny_model, tmp_path, monkeypatch, capsys):
     """Returns the trace's records and what was printed. The user types once the engine idles."""
 
-    def run(*lines, model=None, screen=Screen, system=(), **settings):
+    def run(*lines, model=None, screen=Screen, system=(), flags=(), **settings):
         monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
         trace = tmp_path / "trace"
         trace.unlink(missing_ok=True)
@@ -39,10 +43,11 @@ def chat(tiny_model, tmp_path, monkeypatch, capsys):
         def typed():
             for line in lines:
                 yield line
-                service.wait_until_idle()
+                backend._service.wait_until_idle()
 
-        with closing(service):
-            Session(service, screen(), system, Generation()).run(typed())
+        given = configured("-m", folder, "--kernels", "off", "--trace", trace, *flags)
+        with closing(LocalBackend(service, given)) as backend:
+            Session(backend, screen(), system, Generation()).run(typed())
         return list(map(json.loads, trace.read_text().splitlines())), capsys.readouterr()
 
     return run
@@ -132,3 +137,36 @@ def test_ctrl_c_keeps_what_was_seen(chat, moment, history):
     assert turns[-1]["prompt"].startswith(history + user("two"))
     assert "Interrupted" in printed.err
     assert printed.out.endswith(f"{SCRIPT.answer_text}\n")
+
+
+def test_system_retry_save_and_exit(chat, tmp_path):
+    notes, saved = tmp_path / "my chat.md", tmp_path / "chat.json"
+    saving = (f"/save '{notes}'", f"/save {saved}", "/system off", f"/save {saved}")
+    lines = ("/retry", "one", "/system Be brief", "/retry", *saving, "two", "/exit", "never")
+    (first, again, last), printed = chat(*lines)
+    assert again["prompt"] == f"<|im_start|>system\nBe brief<|im_end|>\n{first['prompt']}"
+    assert last["prompt"].startswith(user("one") + ANSWERED + user("two"))
+    assert json.loads(saved.read_text()) == {
+        "version": 1,
+        "model": "tiny-qwen3",
+        "messages": [
+            {"role": "system", "content": "Be brief"},
+            {"role": "user", "content": "one"},
+            {"role": "assistant", "content": SCRIPT.answer_text},
+        ],
+    }
+    assert notes.read_text().endswith(f"## User\n\none\n\n## Assistant\n\n{SCRIPT.answer_text}\n")
+    assert "no message to answer again" in printed.err
+    assert "exists already" in printed.err
+
+
+def test_the_conversation_goes_on_with_another_model(chat, tiny_model, model_copy):
+    other = tiny_model(script=Script(answer=("Ahoy",))).path
+    shutil.copytree(other, model_copy.parent / "pirate")
+    edit_config(model_copy, hidden_size=8)
+    lines = ("one", "/model", "/model pirat", "/model my-model", "/model PIRATE", "two")
+    records, printed = chat(*lines, flags=("--model-dir", model_copy.parent))
+    assert records[-1]["prompt"].startswith(user("one") + ANSWERED + user("two"))
+    assert printed.out == f"{SCRIPT.answer_text}\nAhoy\n"
+    for said in ("* tiny-qwen3\n", "  pirate\n", "Did you mean pirate?", "weights do not fit"):
+        assert said in printed.err

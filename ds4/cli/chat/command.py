@@ -3,19 +3,26 @@
 import argparse
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ds4.chat.conversation import Chat, Message
-from ds4.cli.console import running
+from ds4.cli.chat.backend import Backend, LocalBackend
+from ds4.cli.chat.remote import find_remote
+from ds4.cli.configuration import Configuration
 from ds4.cli.log import show_log
-from ds4.cli.options import add_settings, read_settings
-from ds4.cli.values import whole_number
+from ds4.cli.options import add_prompt_options, add_settings, read_settings
 from ds4.engine.request import Sampling
 from ds4.errors import Ds4Error
-from ds4.interrupts import INTERRUPTED
+from ds4.interrupts import INTERRUPTED, always_closing
 from ds4.prompt_file import decode_prompt, read_prompt
+from ds4.server.address import ServerError
 from ds4.service.requests import ChatRequest, Generation
-from ds4.settings import Settings
+
+if TYPE_CHECKING:
+    from ds4.cli.chat.screen import Screen
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -24,15 +31,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("-p", "--prompt", metavar="TEXT", help="answer this, after any piped text, and exit")
     add("--prompt-file", type=Path, metavar="FILE", help="answer the file's text and exit")
     add = group.add_argument
-    add("--system", metavar="TEXT", help="the system message (default: none)")
     add("--dump-tokens", action="store_true", help="print the prompt's tokens and exit")
-    add("--seed", type=whole_number(0, 2**64 - 1), metavar="N", help="make sampling repeatable")
+    add_prompt_options(parser)
     add_settings(parser)
     parser.set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    settings, prompt = read_settings(arguments), _read_prompt(arguments)
+    configuration = Configuration(arguments)
+    arguments = configuration.arguments
+    # Flags that contradict each other are refused before a pipe is waited for.
+    read_settings(arguments)
+    prompt = _read_prompt(arguments)
     system = (Message("system", arguments.system),) if arguments.system else ()
     chat = None if prompt is None else Chat((*system, Message("user", prompt)))
     generation = Generation(sampling=Sampling(seed=arguments.seed))
@@ -43,11 +53,11 @@ def _run(arguments: argparse.Namespace) -> None:
         # Here and below, imported late so that --help and a bad prompt answer at once.
         from ds4.cli.chat.tokens import dump_tokens
 
-        dump_tokens(settings, chat)
+        dump_tokens(configuration.settings(), chat)
     elif chat is None:
-        _converse(settings, system, generation)
+        _converse(configuration, system, generation)
     else:
-        _answer(settings, ChatRequest(chat, generation))
+        _answer(configuration, ChatRequest(chat, generation))
 
 
 def _read_prompt(arguments: argparse.Namespace) -> str | None:
@@ -71,22 +81,45 @@ def _show_warnings_and_slow_steps() -> None:
             logging.getLogger(name).setLevel(logging.INFO)
 
 
-def _answer(settings: Settings, request: ChatRequest) -> None:
+def _answer(configuration: Configuration, request: ChatRequest) -> None:
     from ds4.cli.chat.reply import stream_reply
     from ds4.cli.chat.screen import Screen
 
-    with running(settings) as service:
-        if stream_reply(service, request, Screen()).interrupted:
+    screen = Screen()
+    with _opened(configuration, screen, note_loading=False) as backend:
+        if stream_reply(backend, request, screen).interrupted:
             sys.exit(INTERRUPTED)
 
 
-def _converse(settings: Settings, system: tuple[Message, ...], generation: Generation) -> None:
-    from ds4.cli.chat.screen import Screen
-
-    screen = Screen()
-    screen.note("Loading the model...")
+def _converse(
+    configuration: Configuration, system: tuple[Message, ...], generation: Generation
+) -> None:
     from ds4.cli.chat.editor import typed_lines
+    from ds4.cli.chat.screen import Screen
     from ds4.cli.chat.session import Session
 
-    with running(settings) as service:
-        Session(service, screen, system, generation).run(typed_lines())
+    screen = Screen()
+    with _opened(configuration, screen, note_loading=True) as backend:
+        Session(backend, screen, system, generation).run(typed_lines(backend))
+
+
+@contextmanager
+def _opened(
+    configuration: Configuration, screen: "Screen", note_loading: bool
+) -> Iterator[Backend]:
+    try:
+        remote = find_remote(configuration)
+    except ServerError as error:
+        remote = None
+        screen.warn(f"Loading a copy of the model, because {error}.")
+    if remote:
+        screen.note(f"Using the server at {remote.server.url}.")
+        yield remote
+        return
+    if note_loading:
+        screen.note("Loading the model...")
+    from ds4.service.startup import start
+
+    backend = LocalBackend(start(configuration.settings()), configuration)
+    with always_closing(backend.close):
+        yield backend

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 
 from ds4.chat.output.deltas import Reasoning, Text
+from ds4.cli.chat.backend import Backend
 from ds4.cli.chat.screen import Screen
 from ds4.interrupts import on_interrupt
 from ds4.service.events import Event, Failed, Finished, Output, Progress, Started
 from ds4.service.requests import ChatRequest
-from ds4.service.service import Service
 
 
 @dataclass
@@ -21,7 +21,7 @@ class ShownReply:
     interrupted: bool = False
 
 
-def stream_reply(service: Service, request: ChatRequest, screen: Screen) -> ShownReply:
+def stream_reply(backend: Backend, request: ChatRequest, screen: Screen) -> ShownReply:
     reply = ShownReply()
     inbox: SimpleQueue[Event | None] = SimpleQueue()
 
@@ -30,13 +30,13 @@ def stream_reply(service: Service, request: ChatRequest, screen: Screen) -> Show
         reply.interrupted = True
         inbox.put(None)
 
-    with on_interrupt(interrupt), closing(service.submit(request, inbox.put)):
+    with on_interrupt(interrupt), closing(backend.submit(request, inbox.put)):
         try:
             finished = _show(inbox, reply, screen)
         finally:
             screen.end_reply()
     if finished is not None:
-        _report(finished, service.info.context, screen)
+        _report(finished, backend.context, screen)
     return reply
 
 
@@ -61,10 +61,10 @@ def _show(inbox: SimpleQueue[Event | None], reply: ShownReply, screen: Screen) -
     return None
 
 
-def _report(finished: Finished, context: int, screen: Screen) -> None:
+def _report(finished: Finished, context: int | None, screen: Screen) -> None:
     usage, timings = finished.usage, finished.timings
     generated = usage.completion_tokens
-    if finished.reason == "length" and usage.prompt_tokens + generated >= context:
+    if finished.reason == "length" and context and usage.prompt_tokens + generated >= context:
         screen.warn(f"The reply was cut short: the context of {context} tokens is full.")
     elif finished.reason == "length":
         screen.warn(f"The reply was cut short by --tokens {generated}.")

@@ -5,30 +5,37 @@ import re
 import shlex
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ds4.chat.conversation import Chat, Message, Thinking
+from ds4.cli.chat.backend import Backend
 from ds4.cli.chat.reply import stream_reply
 from ds4.cli.chat.screen import Screen
+from ds4.cli.chat.transcript import save_transcript
 from ds4.errors import ContextOverflowError, Ds4Error
 from ds4.interrupts import on_interrupt
 from ds4.prompt_file import read_prompt
 from ds4.service.requests import ChatRequest, Generation
-from ds4.service.service import Service
 
 COMMANDS = {
     "/help": "show this",
     "/think": "think before answering",
     "/nothink": "answer at once",
     "/read": "FILE: send the file's text as a message",
+    "/model": "[NAME]: list the models, or go on with another",
+    "/system": "[TEXT]: show or set the system message; /system off removes it",
+    "/retry": "answer the last message again",
+    "/save": "FILE: write the conversation as Markdown, or as JSON to FILE.json",
     "/clear": "start a new conversation",
-    "/quit": "leave; so does Ctrl-D",
+    "/exit": "leave; so does Ctrl-D",
+    "/quit": "the same",
 }
 _KEYS = {
     "Ctrl-C": "interrupt the reply, or clear the line",
     "Alt-Enter": "start a new line",
     "Up": "recall an earlier message",
-    "Tab": "complete a command or a file name",
+    "Tab": "complete a command, a file or a model",
 }
 # A line that starts with a path, or with a space, is a message.
 _COMMAND = re.compile(r"(/[A-Za-z]+)(?:\s+(.*?))?\s*", re.DOTALL)
@@ -36,22 +43,23 @@ _COMMAND = re.compile(r"(/[A-Za-z]+)(?:\s+(.*?))?\s*", re.DOTALL)
 
 class Session:
     def __init__(
-        self, service: Service, screen: Screen, system: tuple[Message, ...], generation: Generation
+        self, backend: Backend, screen: Screen, system: tuple[Message, ...], generation: Generation
     ) -> None:
-        self._service = service
+        self._backend = backend
         self._screen = screen
         self._system = system
         self._generation = generation
         self._turns: tuple[Message, ...] = ()
+        self._asked: tuple[Message, ...] = ()
+        """The turns of the last request, whether or not it was answered."""
         self._thinking = Thinking()
 
     def run(self, lines: Iterable[str]) -> None:
-        info = self._service.info
-        self._screen.note(f"{info.name}, {info.context} tokens of context. /help lists commands.")
+        self._screen.note(f"{self._describe_model()} /help lists commands.")
         # A Ctrl-C that comes just after a reply has ended must not end the chat.
         with on_interrupt(lambda: None):
             for line in lines:
-                if line.rstrip() == "/quit":
+                if line.rstrip() in ("/exit", "/quit"):
                     return
                 try:
                     self._take(line)
@@ -69,9 +77,17 @@ class Session:
             case ("/think" | "/nothink" as name, ""):
                 self._set_thinking(name == "/think")
             case ("/read", name):
-                self._send(read_prompt(_find_file(name)))
+                self._send(read_prompt(_find_file(name, "/read")))
+            case ("/model", name):
+                self._set_model(name)
+            case ("/system", text):
+                self._set_system(text)
+            case ("/retry", ""):
+                self._retry()
+            case ("/save", name):
+                self._save(name)
             case ("/clear", ""):
-                self._turns = ()
+                self._turns = self._asked = ()
                 self._screen.note("Started a new conversation.")
             case (name, _) if name in COMMANDS:
                 raise Ds4Error(f"{name} goes on a line of its own.")
@@ -79,16 +95,55 @@ class Session:
                 raise Ds4Error(f"There is no {name}: see /help. To send it, put a space before it.")
 
     def _set_thinking(self, enabled: bool) -> None:
-        if enabled and not self._service.info.thinks:
-            raise Ds4Error(f"{self._service.info.name} is not a thinking model.")
+        if enabled and not self._backend.thinks:
+            raise Ds4Error(f"{self._backend.name} is not a thinking model.")
         self._thinking = Thinking(enabled)
         self._screen.note(f"Thinking is {'on' if enabled else 'off'}.")
 
+    def _describe_model(self) -> str:
+        context = self._backend.context
+        return self._backend.name + (f", {context} tokens of context." if context else ".")
+
+    def _set_model(self, name: str) -> None:
+        if not name:
+            for known in self._backend.model_names():
+                self._screen.note(f"{'*' if known == self._backend.name else ' '} {known}")
+            return
+        self._screen.note(f"Switching to {name}...")
+        self._backend.switch(name)
+        if not self._backend.thinks:
+            self._thinking = Thinking()
+        self._screen.note(self._describe_model())
+
+    def _set_system(self, text: str) -> None:
+        if text:
+            self._system = () if text == "off" else (Message("system", text),)
+        said = f"The system message is: {self._system[0].content}" if self._system else None
+        self._screen.note(said or "There is no system message.")
+
+    def _retry(self) -> None:
+        if not self._asked:
+            raise Ds4Error("There is no message to answer again.")
+        sampling = self._generation.sampling
+        if sampling.seed is not None:
+            # The same seed would give the same answer.
+            sampling = replace(sampling, seed=(sampling.seed + 1) % 2**64)
+            self._generation = replace(self._generation, sampling=sampling)
+        self._answer(self._asked)
+
+    def _save(self, name: str) -> None:
+        path = _find_file(name, "/save")
+        save_transcript(path, self._backend.name, self._system + self._turns)
+        self._screen.note(f"Saved the conversation to {path}.")
+
     def _send(self, text: str) -> None:
-        turns = (*self._turns, Message("user", text))
+        self._answer((*self._turns, Message("user", text)))
+
+    def _answer(self, turns: tuple[Message, ...]) -> None:
+        self._asked = turns
         chat = Chat(self._system + turns, thinking=self._thinking)
         try:
-            reply = stream_reply(self._service, ChatRequest(chat, self._generation), self._screen)
+            reply = stream_reply(self._backend, ChatRequest(chat, self._generation), self._screen)
         except ContextOverflowError as error:
             advice = "shorten it, or /clear the conversation" if self._turns else "shorten it"
             raise Ds4Error(
@@ -105,9 +160,9 @@ class Session:
             self._screen.note(f"\nInterrupted{'' if reply.began else '; the message is left out'}.")
 
 
-def _find_file(name: str) -> Path:
+def _find_file(name: str, command: str) -> Path:
     if not name:
-        raise Ds4Error("/read needs the name of a file.")
+        raise Ds4Error(f"{command} needs the name of a file.")
     names = [name]
     # A file that is dropped on a terminal arrives quoted as for a shell.
     with suppress(ValueError):
@@ -115,7 +170,7 @@ def _find_file(name: str) -> Path:
             names += words
     # pathlib would raise on an unknown ~user or an overlong name.
     paths = [os.path.expanduser(name) for name in names]  # noqa: PTH111
-    path = next(filter(os.path.exists, paths), paths[0])
+    path = next(filter(os.path.exists, paths), paths[-1 if name[0] in "'\"" else 0])
     if os.path.exists(path) and not os.path.isfile(path):  # noqa: PTH110, PTH113
         raise Ds4Error(f"{path} is not a regular file.")
     return Path(path)

@@ -1,13 +1,13 @@
 """The models on this machine, by name."""
 
-import difflib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ds4.errors import ModelError
 from ds4.model.library.inspection import inspect_entry
 from ds4.model.library.local_model import LocalModel
+from ds4.model.library.names import matching_names, suggestion
 from ds4.model.library.places import Entry, find_entries
 from ds4.settings import Settings
 
@@ -66,35 +66,4 @@ class Catalogue:
 
     def suggestion(self, name: str) -> str:
         """A sentence to end an error with, or nothing if no model has a similar name."""
-        typed = _short(name).lower()[:200]
-        scores = {}
-        for known in [*(model.name for model in self.models()), *self.aliases]:
-            short = _short(known).lower()
-            score = difflib.SequenceMatcher(None, typed, short).ratio()
-            score += len(typed) > 2 and typed in short
-            if known != name and score > 0.75:
-                scores[known] = score
-        best = sorted(scores, key=scores.__getitem__, reverse=True)[:3]
-        return f". Did you mean {' or '.join(best)}?" if best else ""
-
-
-def matching_names(name: str, known: Iterable[str]) -> list[str]:
-    """The full names that `name` can mean. It may drop the owner, the revision and the case."""
-    names = list(known)
-    if name in names:
-        return [name]
-    spellings: list[Callable[[str], str]] = [
-        lambda full: full,
-        _short,
-        lambda full: full.partition("@")[0],
-        lambda full: _short(full).partition("@")[0],
-    ]
-    for spell in spellings:
-        if matches := [full for full in names if spell(full).lower() == name.lower()]:
-            return matches
-    return []
-
-
-def _short(name: str) -> str:
-    repository, at, revision = name.partition("@")
-    return repository.rpartition("/")[2] + at + revision
+        return suggestion(name, [*(model.name for model in self.models()), *self.aliases])

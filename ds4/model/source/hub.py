@@ -32,7 +32,7 @@ from ds4.model.source.download import (
     progress_bars,
     repository_folder,
 )
-from ds4.model.source.kind import ENCODER_FILES
+from ds4.model.source.kind import ENCODER_FILES, model_kind
 from ds4.model.source.source import JSON_FILES, ModelSource
 from ds4.model.source.weight_files import INDEX, choose_weight_files, find_weight_files, gguf_error
 
@@ -129,7 +129,7 @@ def _may_lack_template(folder: Path) -> bool:
     if any(folder.glob("chat_template.*")) or known_absent.exists():
         return False
     source = ModelSource.read(folder)
-    chats = not head_kind(source.config)
+    chats = not head_kind(source.config) and model_kind(source) == "chat"
     return chats and not source.files["tokenizer_config.json"].get("chat_template")
 
 

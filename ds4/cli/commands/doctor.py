@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ds4.cli.console import aligned, running
+from ds4.cli.configuration import Configuration
+from ds4.cli.console import Commands, aligned, new_command, running
 from ds4.cli.log import show_log
-from ds4.cli.options import add_settings, read_settings
+from ds4.cli.options import add_settings
 from ds4.settings import Settings
 
 FORMAT = 1
@@ -20,20 +21,19 @@ _MB = 1 << 20
 Report = dict[str, Any]
 
 
-def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+def add_command(commands: Commands) -> None:
     summary = "load a model, and show the machine, memory, stop ids and kernel verdicts"
-    parser = commands.add_parser("doctor", help=summary, description=summary, allow_abbrev=False)
+    parser = new_command(commands, "doctor", summary, _run)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument(
         "--recheck", action="store_true", help="forget the Metal kernels' verdicts and test again"
     )
     add_settings(parser)
-    parser.set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> None:
     show_log(logging.WARNING)
-    report = _examine(read_settings(arguments), arguments.recheck)
+    report = _examine(Configuration(arguments).settings(), arguments.recheck)
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
 
 

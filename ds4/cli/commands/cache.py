@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from datetime import datetime
 
 from ds4.cache.inventory import StoredModel, delete_all, take_inventory
-from ds4.cli.console import aligned
-from ds4.cli.options import add_disk_folder
+from ds4.cli.configuration import Configuration
+from ds4.cli.console import Commands, aligned, new_command, printable
+from ds4.cli.options import add_config, add_disk_folder
 from ds4.errors import Ds4Error
 from ds4.paths import checkpoint_folder
 
@@ -16,21 +17,20 @@ _MB = 1 << 20
 _HEADINGS = ("MODEL", "KEY", "TOKENS", "FILES", "MB", "LAST USED")
 
 
-def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "list or delete the checkpoints on disk"
-    parser = commands.add_parser("cache", help=summary, description=summary, allow_abbrev=False)
+def add_command(commands: Commands) -> None:
+    parser = new_command(commands, "cache", "list or delete the checkpoints on disk", None)
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
-    for name, run, summary in (
-        ("ls", _list, "show what is stored for each model"),
-        ("clear", _clear, "delete all stored checkpoints"),
+    for name, summary, run in (
+        ("ls", "show what is stored for each model", _list),
+        ("clear", "delete all stored checkpoints", _clear),
     ):
-        action = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        add_disk_folder(action.add_argument)
-        action.set_defaults(run=run)
+        add = new_command(actions, name, summary, run).add_argument
+        add_disk_folder(add)
+        add_config(add)
 
 
 def _list(arguments: argparse.Namespace) -> None:
-    root = checkpoint_folder(arguments.kv_disk_dir)
+    root = checkpoint_folder(Configuration(arguments).arguments.kv_disk_dir)
     with _file_errors("read"):
         stored = take_inventory(root)
     if rows := sorted(map(_describe, stored)):
@@ -39,9 +39,8 @@ def _list(arguments: argparse.Namespace) -> None:
 
 
 def _describe(model: StoredModel) -> tuple[str, ...]:
-    name = model.name or "(unreadable)"
     return (
-        name if name.isprintable() else ascii(name),
+        printable(model.name or "(unreadable)"),
         model.key[:8],
         str(model.tokens),
         str(len(model.file_bytes)),
@@ -51,7 +50,7 @@ def _describe(model: StoredModel) -> tuple[str, ...]:
 
 
 def _clear(arguments: argparse.Namespace) -> None:
-    root = checkpoint_folder(arguments.kv_disk_dir)
+    root = checkpoint_folder(Configuration(arguments).arguments.kv_disk_dir)
     with _file_errors("delete"):
         sizes, in_use = delete_all(root)
     for folder in in_use:
