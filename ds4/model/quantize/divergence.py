@@ -47,6 +47,8 @@ def streamed_logits(module: nn.Module, tokens: list[int], ops: Ops) -> mx.array:
     for layer in module.layers:
         _run_once(layer, ops)
     # A layer's kernels are freed by the collector, which is quick if it skips all older objects.
+    # What an earlier run left must go first, or it would be skipped too.
+    gc.collect()
     gc.freeze()
     try:
         logits: mx.array = module(mx.array([tokens]), cache=make_prompt_cache(module))[0]
