@@ -64,6 +64,8 @@ class Turns:
         if (rest := self._rest_ends - time.monotonic()) > 0:
             time.sleep(rest)
         with self._changed:
+            # A step that waited out the last turn goes first, however late its thread wakes.
+            self._changed.wait_for(lambda: not self._waiting_steps, _STEP_PATIENCE_SECONDS)
             self._turns[thread] = float("inf")
             self._changed.wait_for(lambda: not self._running_steps, _ENCODER_PATIENCE_SECONDS)
             self._turns[thread] = time.monotonic()

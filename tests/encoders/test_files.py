@@ -14,6 +14,7 @@ from ds4.service.encoders.inputs import QWEN3_RERANKER_PROMPT
 from ds4.service.startup import start
 from ds4.settings import Settings
 from tests.support.encoders import EMBEDDERS, MAX_TOKENS, RERANKERS, update, write
+from tests.support.hub import serving_hub
 from tests.support.trained import CROSS_ENCODER, MINILM, download
 
 TEXTS = ["a", "The river runs past the mill.", "It rained all day. " * 5]
@@ -209,3 +210,32 @@ def test_quantized_weights(copy_of, opened, family, reranker):
 def test_an_encoder_is_refused_where_a_chat_model_is_needed(tiny_encoder):
     with pytest.raises(ModelError, match="cannot chat"):
         start(Settings(model=str(tiny_encoder("qwen3"))))
+
+
+def test_a_download_brings_the_pooling_and_the_dense_heads(
+    tiny_encoder, opened, tmp_path, monkeypatch
+):
+    folder = tiny_encoder("gemma3_text")
+    with serving_hub("owner/tiny", folder, tmp_path, monkeypatch):
+        fetched = opened("owner/tiny")
+    assert (fetched.embed(TEXTS).values == opened(folder).embed(TEXTS).values).all()
+
+
+@pytest.mark.parametrize("family", ["BertTokenizer", "XLMRobertaTokenizer"])
+def test_a_missing_vocabulary_is_not_made_up(copy_of, opened, family):
+    folder = copy_of()
+    (folder / "tokenizer.json").unlink()
+    write(folder / "tokenizer_config.json", {"tokenizer_class": family})
+    with pytest.raises(ModelError, match="tokenizer"):
+        opened(folder)
+
+
+def test_a_long_input_runs_alone_and_the_budget_bounds_its_length(copy_of, opened):
+    folder = copy_of("qwen3")
+    update(folder / "config.json", max_position_embeddings=32768)
+    write(folder / "sentence_bert_config.json", {"max_seq_length": 32768})
+    model = opened(folder, memory_mb=8)
+    assert 2048 < model.info.context < 4096
+    result = model.embed([TEXTS[1], "ab" * 4000], truncate=True)
+    assert result.tokens == len(TEXTS[1]) + 1 + model.info.context
+    np.testing.assert_allclose(result.values[:1], model.embed(TEXTS[1:2]).values, atol=1e-5)

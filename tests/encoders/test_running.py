@@ -1,8 +1,10 @@
 """Encoders beside a chat model and each other: turns, batches, memory and cancellation."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
@@ -12,7 +14,7 @@ from ds4.engine import turns
 from ds4.engine.loop import StepLoop
 from ds4.model import memory
 from ds4.model.encoder import EncoderModel
-from tests.support.encoders import LAYERS, MAX_TOKENS
+from tests.support.encoders import LAYERS, MAX_TOKENS, update
 
 PASSAGES = [f"Passage {number} " + "runs on " * (number % 17) for number in range(200)]
 
@@ -141,3 +143,17 @@ def test_the_python_api(tiny_encoder, tiny_model):
         assert scores[0] == pytest.approx(scores[2]) != scores[1]
     with ds4.load(tiny_model().path) as model, pytest.raises(ds4.RequestError, match="chat model"):
         model.embed("one")
+
+
+def test_closing_frees_the_weights_and_so_does_a_failed_load(tiny_encoder, copy_of):
+    broken = copy_of()
+    update(broken / "config.json", hidden_size=32)
+    gc.collect()
+    before = mx.get_active_memory()
+    with ds4.load(tiny_encoder("gemma3_text")) as model:
+        model.embed(PASSAGES[:20])
+        held = mx.get_active_memory() - before
+    with pytest.raises(ds4.ModelError, match="weights do not fit"):
+        ds4.load(broken)
+    assert mx.get_active_memory() - before < held / 20
+    assert not any(thread.name.startswith("ds4-encoder") for thread in threading.enumerate())
