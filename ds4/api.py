@@ -7,9 +7,9 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, cast
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypedDict, Unpack, cast, get_args
 
-from ds4.chat.conversation import Chat, Message, Role
+from ds4.chat.conversation import Chat, Detail, Image, Message, Role
 from ds4.chat.output.deltas import Reasoning, Text
 from ds4.chat.switches import read_thinking
 from ds4.engine.request import Sampling
@@ -20,11 +20,14 @@ from ds4.service.requests import ChatRequest, CompletionRequest, Generation
 from ds4.settings import Settings
 
 if TYPE_CHECKING:
+    import PIL.Image
+
     from ds4.model.encoder import Vectors
     from ds4.service.encoders.service import EncoderService
     from ds4.service.service import Service
 
-Messages = str | Sequence[Mapping[str, str]]
+Picture: TypeAlias = "str | os.PathLike[str] | bytes | PIL.Image.Image"
+Messages = str | Sequence[Mapping[str, Any]]
 
 _open_services: set["Service | EncoderService"] = set()
 
@@ -87,10 +90,17 @@ class Model:
         *,
         think: bool | None = None,
         thinking_budget: int | None = None,
+        images: Sequence[Picture] = (),
+        detail: Detail = "auto",
         **options: Unpack[Options],
     ) -> Reply:
-        """`messages` is one user message, or mappings with a role and a content."""
-        return self._reply(_chat_request(messages, think, thinking_budget, options))
+        """`messages` is one user message, or mappings with a role and a content.
+
+        `images` go before the last message's text. Each is a path, a file's bytes or a Pillow
+        image. A content may also be a list of texts and images, in which a `str` is a text.
+        """
+        turns = _messages(messages, images, detail)
+        return self._reply(_chat_request(turns, think, thinking_budget, options))
 
     def stream(
         self,
@@ -98,10 +108,14 @@ class Model:
         *,
         think: bool | None = None,
         thinking_budget: int | None = None,
+        images: Sequence[Picture] = (),
+        detail: Detail = "auto",
         **options: Unpack[Options],
     ) -> Generator[Chunk, None, None]:
         """Like `chat`, as the reply is generated. Closing the generator cancels the reply."""
-        request = _chat_request(messages, think, thinking_budget, options)
+        request = _chat_request(
+            _messages(messages, images, detail), think, thinking_budget, options
+        )
         with self._chats().events(request) as events:
             for event in events:
                 match event:
@@ -217,25 +231,44 @@ def _close_all_at_exit() -> None:
 
 
 def _chat_request(
-    messages: Messages, think: bool | None, budget: int | None, options: Options
+    turns: tuple[Message, ...], think: bool | None, budget: int | None, options: Options
 ) -> ChatRequest:
-    if isinstance(messages, str):
-        messages = [{"role": "user", "content": messages}]
-    if not isinstance(messages, Iterable) or isinstance(messages, Mapping):
-        raise RequestError("messages must be a text or a list of messages", "messages")
-    turns = tuple(_message(message, index) for index, message in enumerate(messages))
     thinking = read_thinking({"think": _switch(think), "thinking_budget": _plain(budget)})
     return ChatRequest(Chat(turns, thinking=thinking), _generation(options))
 
 
-def _message(message: object, index: int) -> Message:
+def _messages(messages: Messages, images: object, detail: Detail) -> tuple[Message, ...]:
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    if not isinstance(messages, Iterable) or isinstance(messages, Mapping):
+        raise RequestError("messages must be a text or a list of messages", "messages")
+    if detail not in get_args(Detail):
+        raise RequestError("detail must be low, auto or high", "detail")
+    turns = [_message(each, f"messages[{n}]", detail) for n, each in enumerate(messages)]
+    listed = images if isinstance(images, list | tuple) else [images]
+    if turns and listed:
+        shown = (_image(each, f"images[{n}]", detail) for n, each in enumerate(listed))
+        turns[-1] = turns[-1].with_parts((*shown, *turns[-1].parts()))
+    return tuple(turns)
+
+
+def _message(message: object, place: str, detail: Detail) -> Message:
     if isinstance(message, Mapping):
         role, content = message.get("role"), message.get("content")
-        if role in ("system", "user", "assistant") and isinstance(content, str):
-            return Message(cast(Role, role), content)
+        if role in ("system", "user", "assistant") and isinstance(content, str | list | tuple):
+            return Message(cast(Role, role)).with_parts(
+                part if isinstance(part, str) else _image(part, f"{place}.content[{n}]", detail)
+                for n, part in enumerate([content] if isinstance(content, str) else content)
+            )
     raise RequestError(
-        f"messages[{index}] needs a role (system, user or assistant) and a text content", "messages"
+        f"{place} needs a role (system, user or assistant) and a text content", "messages"
     )
+
+
+def _image(given: object, place: str, detail: Detail) -> Image:
+    from ds4.chat.images.local import local_image  # Importing ds4 need not load Pillow.
+
+    return local_image(given, place, detail)
 
 
 def _texts(given: object, name: str) -> list[str]:

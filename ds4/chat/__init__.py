@@ -2,6 +2,7 @@
 
 Start at `format.ChatFormat`. `prompt` renders a chat and `encoding` tokenizes it. `output` and
 `tools` read the reply, `grammar` constrains it, and `discovery` learns a template at load.
+`images` turns pictures into rows of a prompt.
 """
 
 import os

@@ -1,11 +1,30 @@
 """A conversation in the one form that every API translates to."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Role = Literal["system", "user", "assistant", "tool"]
 Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
+Detail = Literal["low", "auto", "high"]
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    """An image as the client sent it. It is not looked at unless the model can see."""
+
+    source: bytes | str | None = field(repr=False)
+    """A file's bytes, or base64 with or without a data URL's header. None is a reference."""
+    place: str
+    """Names it in errors: a field of the request, or a file."""
+    detail: Detail = "auto"
+    type_field: str | None = None
+    """The field to blame if the model cannot see, if that is not `place`."""
+
+
+def omitted(medium: str) -> str:
+    """What the model reads in place of an attachment that it cannot take."""
+    return f"[{medium} omitted: this model reads only text]"
 
 
 @dataclass(frozen=True)
@@ -24,6 +43,31 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     name: str | None = None
+    images: tuple[tuple[int, Image], ...] = ()
+    """Each image in order, with its offset in `content`."""
+
+    def with_parts(self, parts: Iterable[str | Image], separator: str = "\n") -> "Message":
+        """A copy with this content. `separator` goes between two texts, and not beside an image."""
+        texts: list[str] = []
+        images: list[tuple[int, Image]] = []
+        length, gap = 0, ""
+        for part in parts:
+            if isinstance(part, Image):
+                images.append((length, part))
+                gap = ""
+            else:
+                texts += [gap, part]
+                length += len(gap) + len(part)
+                gap = separator
+        return replace(self, content="".join(texts), images=tuple(images))
+
+    def parts(self) -> Iterator[str | Image]:
+        """The images and the texts between them, in order. No text is empty."""
+        start = 0
+        for offset, image in self.images:
+            yield from filter(None, (self.content[start:offset], image))
+            start = offset
+        yield from filter(None, [self.content[start:]])
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ from ds4.chat.encoding.cuts import Cuts
 from ds4.chat.encoding.encoder import Encoder
 from ds4.chat.encoding.limits import check_total_length
 from ds4.chat.grammar.rules import RuleMaker
+from ds4.chat.images.families import Family
+from ds4.chat.images.placement import ImageFormat
 from ds4.chat.infill import find_infill_format
 from ds4.chat.output.markers import control_spellings, find_controls, turn_ends
 from ds4.chat.output.parser import ReplyParser
@@ -39,17 +41,22 @@ class ChatFormat:
         context: int | None = None,
         template: Template | None = None,
         clock: Callable[[], datetime] = datetime.now,
+        vision: Family | str = "it has no vision tower",
     ) -> None:
         """`vocabulary` is the width of the logits, and `think` the default for requests.
 
         A prompt far past `context` is refused before all of it is tokenized. `template`
-        replaces the model's own chat template.
+        replaces the model's own chat template. `vision` is how it takes images, or why it cannot.
         """
         self._tokenizer, self._vocabulary, self._context = tokenizer, vocabulary, context
         self.template = template = template or Template(tokenizer)
         self.thinker = thinker = find_thinker(template, tokenizer)
         self.capabilities = capabilities = learn_capabilities(template, tokenizer, thinker)
         spellings = control_spellings(tokenizer, template, thinker.style, capabilities)
+        self.images, refusal = None, vision if isinstance(vision, str) else ""
+        if not isinstance(vision, str):
+            self.images = ImageFormat(vision, tokenizer, template)
+            spellings |= {vision.placeholder, *vision.markers}
         self._escaper = escaper = Escaper(tokenizer, spellings)
         ends = turn_ends(template, escaper, thinker.style, capabilities)
         self.stop_ids = find_stop_ids(tokenizer, vocabulary, ends)
@@ -73,6 +80,7 @@ class ChatFormat:
             self.call_memory,
             call_token,
             call_ending,
+            self.images,
         )
         self._rules = RuleMaker(
             tokenizer, thinker, capabilities, escaper, self.stop_ids, vocabulary
@@ -88,6 +96,7 @@ class ChatFormat:
             think=think,
             context=context,
             clock=clock,
+            vision_refusal=refusal,
         )
         self._infill = find_infill_format(tokenizer, escaper)
         self.named_tokens = tokenizer.named

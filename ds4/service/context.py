@@ -21,6 +21,9 @@ def prompt_after(chats: ChatFormat, context: Sequence[int], chat: Chat) -> Promp
     """
     if not context:
         return replace(chats.prompt(chat), chat=None)
+    if chats.images and chats.images.placeholder_id in context:
+        problem = "context stands for an image, but cannot hold it: continue with /api/chat"
+        raise RequestError(problem, "context")
     earlier = chats.token_prompt(context, "context").text
     # Clients send their system message again with every turn.
     new = [each for each in chat.messages if each.role != "system" or each.content not in earlier]
@@ -33,4 +36,6 @@ def prompt_after(chats: ChatFormat, context: Sequence[int], chat: Chat) -> Promp
     cut, ends = len(head) + len(found), accumulate(map(len, pieces))
     kept = [token for token, end in zip(whole.tokens, ends, strict=True) if end > cut]
     tokens = [*context, *kept]
-    return Prompt(tokens, partial(chats.decode, tokens), plan=whole.plan)
+    shift = len(tokens) - len(whole.tokens)
+    images = tuple(replace(rows, start=rows.start + shift) for rows in whole.images)
+    return Prompt(tokens, partial(chats.decode, tokens), plan=whole.plan, images=images)

@@ -24,3 +24,7 @@ class ModelInfo(Profile):
     stop_tokens: tuple[StopId, ...]
     stop_warnings: tuple[str, ...]
     """Where the model's files disagree, or name a token that does not exist."""
+
+    @property
+    def sees(self) -> bool:
+        return self.vision is not None

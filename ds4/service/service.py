@@ -82,7 +82,7 @@ class Service:
         is_chat = isinstance(request, ChatRequest)
         stop_ids = self._chats.stop_ids.ids | prompt.stop_ids
         shared = Request(
-            prompt=prompt.tokens,
+            prompt=prompt.model_input(),
             max_tokens=self._reply_limit(prompt, generation, "messages" if is_chat else "prompt"),
             stop_ids=frozenset() if generation.ignore_eos else stop_ids,
             min_tokens=generation.min_tokens,
@@ -244,4 +244,6 @@ class Service:
         prefix = self._chats.next_prefix(turn.chat, ending.message)
         if prefix is not None and len(prefix.tokens) < self.info.context:
             was_cut = ending.reason == "length"
-            self._engine.prefetch(turn.tickets[0], prefix.tokens, prefix.marks, keeps_reply=was_cut)
+            self._engine.prefetch(
+                turn.tickets[0], prefix.model_input(), prefix.marks, keeps_reply=was_cut
+            )

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import replace
 
 from ds4.chat.format import ChatFormat
 from ds4.chat.prompt.template import load_template
@@ -13,6 +14,7 @@ from ds4.engine.status import Profile
 from ds4.errors import ModelError
 from ds4.model.architectures.deepseek_v4.chat import ALIASES
 from ds4.model.architectures.deepseek_v4.config import MODEL_TYPE as DEEPSEEK_V4
+from ds4.model.architectures.towers.prompts import find_image_family
 from ds4.model.source.kind import model_kind
 from ds4.model.source.source import ModelSource
 from ds4.model.source.tokenizer import load_tokenizer
@@ -49,12 +51,17 @@ def _start_chat(source: ModelSource, settings: Settings, host: Host) -> Service:
     template = load_template(tokenizer, settings.chat_template)
     engine, profile = _start_engine(source, settings, host)
     try:
+        vision = find_image_family(source, tokenizer) if profile.vision else profile.vision_refusal
+        if profile.vision and isinstance(vision, str):
+            log.warning("This model serves text only: %s", vision)
+            profile = replace(profile, vision=None, vision_refusal=vision)
         chats = ChatFormat(
             tokenizer,
             vocabulary=profile.vocabulary,
             think=settings.think,
             context=profile.context,
             template=template,
+            vision=vision,
         )
         request_log = RequestLog(chats, settings.trace)
     except BaseException:

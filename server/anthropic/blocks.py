@@ -1,11 +1,12 @@
 """The content blocks of Anthropic's messages, each with the text that the model gets for it."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ds4.chat.conversation import Message, Tool, ToolCall
-from ds4.server.common.content import AS_TEXT_PART, PARTS, Content, Part, placeholder, text_of
+from ds4.chat.conversation import Image, Message, Tool, ToolCall, omitted
+from ds4.server.common.content import AS_TEXT_PART, PARTS, Content, Part, shown_in, text_of
 from ds4.server.common.shapes import Many, Name, Shape, by_type
 from ds4.server.http.wire import Json, dump
 
@@ -51,8 +52,15 @@ class Document(Part):
 
     def as_text(self) -> str:
         bodies = {"text": self.source.data, "content": text_of(self.source.content)}
-        body = bodies.get(self.source.type, placeholder("file"))
+        body = bodies.get(self.source.type, omitted("file"))
         return "\n".join(filter(None, (f"Document: {self.title}".strip(), self.context, body)))
+
+    def shown(self, place: str) -> Iterator[str | Image]:
+        if self.source.type != "content":
+            yield self.as_text()
+            return
+        yield from filter(None, (f"Document: {self.title}".strip(), self.context))
+        yield from shown_in(self.source.content, f"{place}.source.content")
 
     def is_readable(self) -> bool:
         inline = self.source.type in ("text", "content")
@@ -127,9 +135,10 @@ class ToolResult(Part):
     )
     is_error: bool = False
 
-    def message(self) -> Message:
-        text = ("Error: " if self.is_error else "") + text_of(self.content)
-        return Message("tool", text, tool_call_id=self.tool_use_id)
+    def message(self, place: str) -> Message:
+        result = Message("tool", tool_call_id=self.tool_use_id)
+        result = result.with_parts(shown_in(self.content, f"{place}.content"))
+        return result.with_parts(("Error: ", *result.parts()), "") if self.is_error else result
 
 
 _BLOCKS: dict[str, type[Part]] = {

@@ -16,7 +16,7 @@ from ds4.server.anthropic.blocks import (
     ToolResult,
     ToolUse,
 )
-from ds4.server.common.content import Content, refuse_new_attachments, text_of, unreadable_in
+from ds4.server.common.content import Content, refuse_new_attachments, shown_in, unreadable_in
 from ds4.server.common.sampling import SamplingFields
 from ds4.server.common.shapes import (
     MaxTokens,
@@ -54,16 +54,22 @@ class Turn(Shape):
     def attachments(self) -> Iterable[tuple[str, str]]:
         return unreadable_in(self.content)
 
-    def messages(self) -> Iterator[Message]:
+    def messages(self, place: str) -> Iterator[Message]:
+        parts = shown_in(self.content, f"{place}.content")
         if self.role == "assistant":
             reasoning = "".join(block.thinking for block in self._blocks(ThinkingBlock))
             calls = tuple(block.call() for block in self._blocks(ToolUse))
-            yield Message("assistant", text_of(self.content, ""), reasoning or None, calls)
+            yield Message("assistant", "", reasoning or None, calls).with_parts(parts, "")
             return
-        results, text = self._blocks(ToolResult), text_of(self.content)
-        yield from (result.message() for result in results)
-        if text or not results:
-            yield Message(self.role, text)
+        results = [
+            block.message(f"{place}.content[{index}]")
+            for index, block in enumerate(self.content)
+            if isinstance(block, ToolResult)
+        ]
+        yield from results
+        said = Message(self.role).with_parts(parts)
+        if said.content or said.images or not results:
+            yield said
 
     def added_tools(self) -> list[ToolDefinition]:
         return [each.tool.definition for each in self._blocks(ToolChange) if each.tool.definition]
@@ -119,11 +125,14 @@ class MessagesBody(SamplingFields):
         return self
 
     def chat(self, thinking: Thinking) -> Chat:
-        blocks = (_BILLING_LINE.sub("", part.as_text() or "") for part in self.system)
-        system = "\n\n".join(filter(None, blocks))
+        blocks = (
+            _BILLING_LINE.sub("", part) if isinstance(part, str) else part
+            for part in shown_in(self.system, "system")
+        )
+        system = Message("system").with_parts(filter(None, blocks), "\n\n")
         messages = (
-            *([Message("system", system)] if system else []),
-            *(message for turn in self.messages for message in turn.messages()),
+            *([system] if system.content or system.images else []),
+            *(m for n, turn in enumerate(self.messages) for m in turn.messages(f"messages[{n}]")),
         )
         added = (tool for turn in self.messages for tool in turn.added_tools())
         tools = {definition.name: definition.tool() for definition in (*self.tools, *added)}

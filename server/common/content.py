@@ -1,21 +1,19 @@
-"""The parts of a message's content: text, and attachments that a text model cannot read."""
+"""The parts of a message's content: text, images, and attachments that no model is given."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Protocol
+from typing import Annotated, Literal, Protocol
 
+from pydantic import BeforeValidator
+
+from ds4.chat.conversation import Image, omitted
 from ds4.server.common.shapes import Many, Shape, by_type, refuse, string_or_list
 
 _ATTACHMENTS = {
-    "image": ("image", "image_url", "input_image", "computer_screenshot"),
     "audio": ("audio", "audio_url", "input_audio", "output_audio"),
     "video": ("video", "video_url", "input_video"),
     "file": ("file", "input_file", "document", "container_upload", "browser_state"),
 }
 _MEDIUM = {kind: medium for medium, kinds in _ATTACHMENTS.items() for kind in kinds}
-
-
-def placeholder(medium: str) -> str:
-    return f"[{medium} omitted: this model reads only text]"
 
 
 class Part(Shape):
@@ -25,6 +23,11 @@ class Part(Shape):
 
     def as_text(self) -> str | None:
         return None
+
+    def shown(self, place: str) -> Iterator[str | Image]:
+        """What a model that can see gets. `place` is this part's field in the request."""
+        if (text := self.as_text()) is not None:
+            yield text
 
     def is_readable(self) -> bool:
         """False if `as_text` stands in for something that the model cannot read."""
@@ -47,10 +50,36 @@ class Refusal(Part):
 
 class Attachment(Part):
     def as_text(self) -> str:
-        return placeholder(_MEDIUM[self.type])
+        return omitted(_MEDIUM[self.type])
 
     def is_readable(self) -> bool:
         return False
+
+
+class ImageSource(Shape):
+    url: str | None = None
+    data: str | None = None
+    detail: Literal["auto", "low", "high", "original"] | None = None
+
+
+_AS_URL = BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value)
+
+
+class ImagePart(Part):
+    """OpenAI's two forms have an `image_url`, and Anthropic's has a `source`."""
+
+    image_url: Annotated[ImageSource | None, _AS_URL] = None
+    source: ImageSource = ImageSource()
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+
+    def as_text(self) -> str:
+        return omitted("image")
+
+    def shown(self, place: str) -> Iterator[Image]:
+        source = self.image_url or self.source
+        detail = source.detail or self.detail
+        data = source.url if source.data is None else source.data
+        yield Image(data, place, "high" if detail == "original" else detail, f"{place}.type")
 
 
 PARTS: dict[str, type[Part]] = {
@@ -58,6 +87,7 @@ PARTS: dict[str, type[Part]] = {
         ("text", "input_text", "output_text", "reasoning_text", "summary_text"), TextPart
     ),
     "refusal": Refusal,
+    **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), ImagePart),
     **dict.fromkeys(_MEDIUM, Attachment),
 }
 AS_TEXT_PART = string_or_list(lambda text: {"type": "text", "text": text})
@@ -66,6 +96,12 @@ Content = Annotated[Many[Annotated[Part, by_type(PARTS, "text")]], AS_TEXT_PART]
 
 def text_of(parts: Iterable[Part], separator: str = "\n") -> str:
     return separator.join(text for part in parts if (text := part.as_text()) is not None)
+
+
+def shown_in(content: Sequence[Part], field: str) -> Iterator[str | Image]:
+    """The texts and images of the parts that the request has at `field`."""
+    for index, part in enumerate(content):
+        yield from part.shown(f"{field}[{index}]")
 
 
 def unreadable_in(content: Sequence[Part]) -> Iterator[tuple[str, str]]:
@@ -91,5 +127,5 @@ def refuse_new_attachments(field: str, messages: Sequence[HasAttachments]) -> No
     latest = [(index, message) for index, message in enumerate(messages) if message.from_user][-1:]
     for index, message in latest:
         for place, kind in message.attachments():
-            problem = f"cannot take {kind!r} content: this server reads and writes text only"
+            problem = f"cannot take {kind!r} content: this server reads only text and images"
             raise refuse(f"{field}[{index}].{place}", problem)

@@ -112,7 +112,7 @@ async def props(gateway: Gateway, request: Request) -> Response:
             **always,
             "default_generation_settings": {"n_ctx": info.context, "params": params},
             "total_slots": info.max_batch,
-            "modalities": {"vision": False, "audio": False},
+            "modalities": {"vision": info.sees, "audio": False},
             "chat_template": chats.template.source,
             "chat_template_caps": {
                 "supports_system_role": True,

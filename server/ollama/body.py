@@ -1,12 +1,11 @@
 """Ollama's chat and generate requests, and their translation."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, ClassVar, Literal, Self
+from collections.abc import Mapping, Sequence
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
-from ds4.chat.conversation import Chat, Infill, Message, Thinking
-from ds4.server.common.content import placeholder, refuse_new_attachments
+from ds4.chat.conversation import Chat, Image, Infill, Message, Thinking
 from ds4.server.common.sampling import Alternatives, SamplingFields
 from ds4.server.common.shapes import (
     Integer,
@@ -56,6 +55,12 @@ class OllamaBody(Shape):
 _ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
+def _after_images(images: Sequence[str], field: str, text: str) -> list[str | Image]:
+    """Ollama's images come before their message's text."""
+    shown = (Image(data, f"{field}[{n}]", type_field=field) for n, data in enumerate(images))
+    return [*shown, text]
+
+
 class ChatMessage(Shape):
     role: Annotated[Literal["system", "developer", "user", "assistant", "tool"], _ANY_CASE]
     content: str = ""
@@ -65,22 +70,15 @@ class ChatMessage(Shape):
     tool_call_id: str | None = None
     tool_name: str | None = None
 
-    @property
-    def from_user(self) -> bool:
-        return self.role == "user"
-
-    def attachments(self) -> Iterable[tuple[str, str]]:
-        return [("images", "image")] if self.images else []
-
-    def message(self) -> Message:
+    def message(self, place: str) -> Message:
         return Message(
             "system" if self.role == "developer" else self.role,
-            f"{placeholder('image')}\n" * len(self.images) + self.content,
+            "",
             self.thinking or None,
             tuple(call.call() for call in self.tool_calls),
             self.tool_call_id,
             self.tool_name,
-        )
+        ).with_parts(_after_images(self.images, f"{place}.images", self.content))
 
 
 class ChatBody(OllamaBody):
@@ -88,13 +86,11 @@ class ChatBody(OllamaBody):
     tools: Tools[FunctionTool] = Field(default_factory=list)
     truncate: bool = True
 
-    @model_validator(mode="after")
-    def _can_be_honoured(self) -> Self:
-        refuse_new_attachments("messages", self.messages)
-        return self
+    def history(self) -> list[Message]:
+        return [each.message(f"messages[{n}]") for n, each in enumerate(self.messages)]
 
     def request(self, thinking: Thinking, ids: CallIds) -> ChatRequest:
-        messages = tuple(ids.restore(message.message() for message in self.messages))
+        messages = tuple(ids.restore(self.history()))
         chat = Chat(
             messages,
             tools=tuple(tool.function.tool() for tool in self.tools),
@@ -108,14 +104,12 @@ class ChatBody(OllamaBody):
 
 
 class GenerateBody(OllamaBody):
-    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
-        "images": ([],),
-        "template": ("",),
-    }
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {"template": ("",)}
 
     prompt: str = ""
     system: str = ""
     suffix: str = ""
+    images: Many[str] = Field(default_factory=list)
     context: Many[int] = Field(default_factory=list)
     raw: bool = False
 
@@ -125,14 +119,15 @@ class GenerateBody(OllamaBody):
 
     def request(self, thinking: Thinking) -> ChatRequest | CompletionRequest:
         if self.raw:
-            self._refuse_with("raw", "system", "format", "context", "suffix")
+            self._refuse_with("raw", "system", "format", "context", "suffix", "images")
             return CompletionRequest(self.prompt, self.generation())
         if self.suffix:
-            self._refuse_with("suffix", "format", "context")
+            self._refuse_with("suffix", "format", "context", "images")
             return CompletionRequest(Infill(self.prompt, self.suffix), self.generation())
         system = [Message("system", self.system)] if self.system else []
+        asked = Message("user").with_parts(_after_images(self.images, "images", self.prompt))
         chat = Chat(
-            (*system, Message("user", self.prompt)),
+            (*system, asked),
             thinking=thinking,
             schema=self.answer_schema(),
             strict_schema=False,

@@ -14,9 +14,8 @@ from ds4.server.ollama.encoder import GenerateEncoder, LinesEncoder, OllamaChatE
 
 def chat(gateway: Gateway, ids: CallIds, raw: Json) -> Response:
     body = ChatBody.read(raw)
-    history = [message.message() for message in body.messages]
     target = gateway.target(raw, "chat" if body.messages else None)
-    encoder = OllamaChatEncoder(target.name, partial(ids.remember, history))
+    encoder = OllamaChatEncoder(target.name, partial(ids.remember, body.history()))
     if not body.messages:
         return _load_or_unload(gateway, target, encoder)
     return gateway.respond(
@@ -26,9 +25,10 @@ def chat(gateway: Gateway, ids: CallIds, raw: Json) -> Response:
 
 def generate(gateway: Gateway, raw: Json) -> Response:
     body = GenerateBody.read(raw)
-    target = gateway.target(raw, "chat" if body.prompt or body.suffix else None)
+    asks = bool(body.prompt or body.suffix or body.images)
+    target = gateway.target(raw, "chat" if asks else None)
     encoder = GenerateEncoder(target.name, gives_context=body.is_chat)
-    if not (body.prompt or body.suffix):
+    if not asks:
         return _load_or_unload(gateway, target, encoder)
     return gateway.respond(target, encoder, body.request(read_thinking(raw)), stream=body.stream)
 

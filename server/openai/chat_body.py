@@ -7,7 +7,13 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from ds4.chat.conversation import Chat, Message, Thinking, ToolChoice
-from ds4.server.common.content import Content, refuse_new_attachments, text_of, unreadable_in
+from ds4.server.common.content import (
+    Content,
+    refuse_new_attachments,
+    shown_in,
+    text_of,
+    unreadable_in,
+)
 from ds4.server.common.sampling import Alternatives
 from ds4.server.common.shapes import (
     AS_TYPE,
@@ -49,15 +55,15 @@ class ChatMessage(Shape):
     def attachments(self) -> Iterable[tuple[str, str]]:
         return unreadable_in(self.content)
 
-    def message(self) -> Message:
+    def message(self, place: str) -> Message:
         return Message(
             "system" if self.role == "developer" else self.role,
-            text_of(self.content),
+            "",
             self.reasoning_content or self.reasoning or self.thinking,
             tuple(call.call() for call in self.tool_calls),
             self.tool_call_id,
             self.name,
-        )
+        ).with_parts(shown_in(self.content, f"{place}.content"))
 
 
 class Named(Shape):
@@ -148,7 +154,7 @@ class ChatBody(ChoicesBody):
         return self
 
     def request(self, thinking: Thinking) -> ChatRequest:
-        messages = tuple(message.message() for message in self.messages)
+        messages = tuple(each.message(f"messages[{n}]") for n, each in enumerate(self.messages))
         functions = (tool.function for tool in self.tools)
         continues = self.continue_final_message
         if continues is None and self.add_generation_prompt:

@@ -64,11 +64,13 @@ def _found_at_load(info: ModelInfo) -> Json:
     return {
         "vocabulary": info.vocabulary,
         "thinks": info.thinks,
+        "sees": info.sees,
         "kernels": info.kernels,
         "stop_tokens": [asdict(token) for token in info.stop_tokens],
         "stop_warnings": info.stop_warnings,
         "capabilities": {
-            **dict.fromkeys((*lacking, "image_input", "pdf_input"), no),
+            **dict.fromkeys((*lacking, "pdf_input"), no),
+            "image_input": yes if info.sees else no,
             "effort": thinks | dict.fromkeys(("low", "medium", "high", "xhigh", "max"), thinks),
             "server_tools": no | {"code_execution": no, "web_search": no},
             "structured_outputs": yes,

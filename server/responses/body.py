@@ -79,7 +79,7 @@ class ResponsesBody(SamplingFields):
 
     def request(self, items: Sequence[Item], thinking: Thinking) -> ChatRequest:
         """`items` is the whole conversation, with what the store added to the input."""
-        messages = messages_of(items)
+        messages = messages_of(items, stored=len(items) - len(self.input))
         if self.instructions:
             messages.insert(0, Message("system", self.instructions))
         if not messages:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Field, TypeAdapter, model_validator
 
 from ds4.chat.conversation import Message, ToolCall
-from ds4.server.common.content import Content, text_of, unreadable_in
+from ds4.server.common.content import Content, shown_in, text_of, unreadable_in
 from ds4.server.common.shapes import Integer, Many, Shape, by_type
 from ds4.server.http.wire import Json, dump, new_id
 from ds4.server.responses.builtin import LocalShellAction, PatchOperation, ShellAction
@@ -59,7 +59,8 @@ class Item(Shape):
     def attachments(self) -> Iterable[tuple[str, str]]:
         return ()
 
-    def message(self) -> Message | None:
+    def message(self, place: str) -> Message | None:
+        """`place` names the item in errors."""
         return None
 
     def added_tools(self) -> Sequence[Definition]:
@@ -81,15 +82,16 @@ class MessageItem(Item):
     def attachments(self) -> Iterable[tuple[str, str]]:
         return unreadable_in(self.content)
 
-    def message(self) -> Message:
-        return Message("system" if self.role == "developer" else self.role, text_of(self.content))
+    def message(self, place: str) -> Message:
+        message = Message("system" if self.role == "developer" else self.role)
+        return message.with_parts(shown_in(self.content, f"{place}.content"))
 
 
 class ReasoningItem(Item):
     content: Content = Field(default_factory=list)
     summary: Content = Field(default_factory=list)
 
-    def message(self) -> Message | None:
+    def message(self, place: str) -> Message | None:
         reasoning = text_of(self.content or self.summary)
         return Message("assistant", reasoning=reasoning) if reasoning else None
 
@@ -104,7 +106,7 @@ class FunctionCallItem(Item):
     namespace: str | None = None
     arguments: str
 
-    def message(self) -> Message:
+    def message(self, place: str) -> Message:
         return _call(self.call_id, flat_name(self.namespace, self.name), self.arguments)
 
 
@@ -114,7 +116,7 @@ class CustomCallItem(Item):
     namespace: str | None = None
     input: str
 
-    def message(self) -> Message:
+    def message(self, place: str) -> Message:
         name = flat_name(self.namespace, self.name)
         return _call(self.call_id, name, dump({"input": self.input}))
 
@@ -124,7 +126,7 @@ class BuiltinCallItem(Item):
     call_id: str
     action: Shape
 
-    def message(self) -> Message:
+    def message(self, place: str) -> Message:
         arguments = dump(self.action.model_dump(exclude_defaults=True))
         return _call(self.call_id, self.type.removesuffix("_call"), arguments)
 
@@ -146,7 +148,7 @@ class SearchCallItem(Item):
     """Empty if the search ran on OpenAI's servers."""
     arguments: Any = Field(default_factory=dict)
 
-    def message(self) -> Message | None:
+    def message(self, place: str) -> Message | None:
         return _call(self.call_id, "tool_search", dump(self.arguments)) if self.call_id else None
 
 
@@ -154,8 +156,9 @@ class ResultItem(Item):
     call_id: str
     output: Content
 
-    def message(self) -> Message:
-        return Message("tool", text_of(self.output), tool_call_id=self.call_id)
+    def message(self, place: str) -> Message:
+        result = Message("tool", tool_call_id=self.call_id)
+        return result.with_parts(shown_in(self.output, f"{place}.output"))
 
 
 class LocalShellResultItem(ResultItem):
@@ -167,7 +170,7 @@ class PatchResultItem(Item):
     status: str
     output: str = ""
 
-    def message(self) -> Message:
+    def message(self, place: str) -> Message:
         text = f"{self.status}: {self.output}" if self.output else self.status
         return Message("tool", text, tool_call_id=self.call_id)
 
@@ -192,7 +195,7 @@ class ShellResultItem(Item):
     call_id: str
     output: Many[CommandOutput]
 
-    def message(self) -> Message:
+    def message(self, place: str) -> Message:
         text = "\n\n".join(command.as_text() for command in self.output)
         return Message("tool", text, tool_call_id=self.call_id)
 
@@ -205,7 +208,7 @@ class AddedToolsItem(Item):
     def added_tools(self) -> Sequence[Definition]:
         return self.tools
 
-    def message(self) -> Message | None:
+    def message(self, place: str) -> Message | None:
         text = f"Tools found: {', '.join(offered_tools(self.tools)) or 'none'}"
         return Message("tool", text, tool_call_id=self.call_id) if self.call_id else None
 
@@ -233,15 +236,19 @@ AnyItem = Annotated[Item, by_type(_ITEMS, "message")]
 read_item = TypeAdapter[Item](AnyItem).validate_python
 
 
-def messages_of(items: Iterable[Item]) -> list[Message]:
-    """The reasoning, text and calls of one turn come as separate items and form one message."""
+def messages_of(items: Sequence[Item], stored: int = 0) -> list[Message]:
+    """The reasoning, text and calls of one turn come as separate items and form one message.
+
+    The first `stored` items are from an earlier response, and the rest are the request's input.
+    """
+    places = [f"stored item {item.id}" for item in items[:stored]]
+    places += [f"input[{index}]" for index in range(len(items) - stored)]
     messages: list[Message] = []
-    for message in filter(None, (item.message() for item in items)):
+    for message in filter(None, (item.message(at) for item, at in zip(items, places, strict=True))):
         if messages and messages[-1].role == message.role == "assistant":
             turn = messages[-1]
             messages[-1] = replace(
-                turn,
-                content=turn.content + message.content,
+                turn.with_parts((*turn.parts(), *message.parts()), ""),
                 reasoning=((turn.reasoning or "") + (message.reasoning or "")) or None,
                 tool_calls=turn.tool_calls + message.tool_calls,
             )

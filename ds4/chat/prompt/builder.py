@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 
-from ds4.chat.conversation import Chat, Message
+from ds4.chat.conversation import Chat, Image, Message
 from ds4.chat.encoding.encoder import Encoder, Encoding
 from ds4.chat.encoding.limits import check_total_length
+from ds4.chat.images.placement import check_image_count, without_images
 from ds4.chat.output.thinking import THINK_TAGS
 from ds4.chat.prompt.plan import Prompt, ReplyPlan
 from ds4.chat.prompt.prediction.marks import MarkFinder
@@ -44,6 +45,8 @@ class PromptBuilder:
     think: bool
     context: int | None
     clock: Callable[[], datetime]
+    vision_refusal: str
+    """Why the model cannot see, if it cannot."""
 
     def __post_init__(self) -> None:
         self._marks = MarkFinder(self.renderer, self.encoder, self._rendering)
@@ -62,13 +65,17 @@ class PromptBuilder:
                 return self.prompt(replace(chat, continue_last=False))
         if not encoding.tokens:
             raise RequestError("the messages make an empty prompt", "messages")
+        tokens, images = rendering.images.resolve(encoding.tokens)
+        if self.renderer.images and (self.context is None or len(tokens) < self.context):
+            self.renderer.images.check_new(served)
         return Prompt(
-            encoding.tokens.tolist(),
-            partial(self.renderer.escaper.unescape, encoding.text),
+            tokens,
+            partial(self.renderer.escaper.unescape, rendering.images.readable(encoding.text)),
             self._marks.of_prompt(rendering, encoding),
             plan,
             chat=served,
             may_be_finished=by_default and encoded.opening.start == "answering",
+            images=images,
         )
 
     def count(self, chat: Chat) -> int:
@@ -79,13 +86,14 @@ class PromptBuilder:
     def text(self, chat: Chat) -> str:
         """The chat's prompt as text, with no turn dropped. Nothing is tokenized."""
         with _deep_json_refused():
-            self._check_size(chat)
-            return self.renderer.escaper.unescape(self._render(_decided(chat)))
+            rendering = self._rendering(self._admitted(chat), self.think)
+            text = rendering.images.readable(rendering.opening().text)
+            return self.renderer.escaper.unescape(text)
 
     def next_prefix(self, chat: Chat, reply: Message) -> Prompt | None:
         """What the conversation's next prompt will start with. None if that cannot be told."""
         try:
-            history = with_reply(_decided(chat), reply)
+            history = with_reply(self._admitted(chat), reply)
             rendering = Rendering(
                 self.renderer, history, think=self.think, now=self.clock(), predicting=True
             )
@@ -94,21 +102,21 @@ class PromptBuilder:
         except Exception:  # A prediction only saves time, so a failure must not fail anything.
             logger.debug("The next prompt cannot be predicted", exc_info=True)
             return None
-        tokens = encoding.tokens[:length].tolist()
+        tokens, images = rendering.images.resolve(encoding.tokens[:length])
         marks = tuple(mark for mark in marks if mark <= length)
-        return Prompt(tokens, partial(self.tokenizer.decode, tokens), marks) if tokens else None
+        spell = partial(self.tokenizer.decode, tokens)
+        return Prompt(tokens, spell, marks, images=images) if tokens else None
 
     def message_at(self, chat: Chat, position: int) -> int | None:
         """The index of the message that a token of the prompt lies in, or follows."""
         try:
-            return locate_message(_decided(chat), position, self.encoder, self._render)
+            return locate_message(self._admitted(chat), position, self.encoder, self._render)
         except RequestError:
             return None
 
     def _encode_to_fit(self, chat: Chat) -> _Encoded:
         """The result is still too long if the chat may not, or cannot, be shortened enough."""
-        self._check_size(chat)
-        chat = _decided(chat)
+        chat = self._admitted(chat)
         if not chat.truncate or self.context is None or not cut_points(chat):
             return self._encode(chat)
         with suppress(ContextOverflowError):
@@ -116,7 +124,7 @@ class PromptBuilder:
                 return whole
         most_tokens = self.context - self.context // 8  # The rest is left for the reply.
         shorter = chat
-        for shorter in shortened(chat, most_tokens, self._count_text):
+        for shorter in shortened(chat, most_tokens, self._count_part):
             with suppress(ContextOverflowError):
                 if len((encoded := self._encode(shorter)).encoding.tokens) <= most_tokens:
                     return encoded
@@ -128,18 +136,25 @@ class PromptBuilder:
         encoding = self.encoder.encode(opening.text, "messages", self.context)
         return _Encoded(chat, rendering, opening, encoding)
 
-    def _count_text(self, text: str) -> int:
+    def _count_part(self, part: str | Image) -> int:
+        if isinstance(part, Image):
+            return self.renderer.images.read(part)[1].placeholders if self.renderer.images else 0
         try:
-            return len(self.encoder.encode(text, "messages", self.context, literals=False).tokens)
+            return len(self.encoder.encode(part, "messages", self.context, literals=False).tokens)
         except ContextOverflowError:
-            return len(text)
+            return len(part)
 
-    def _check_size(self, chat: Chat) -> None:
+    def _admitted(self, chat: Chat) -> Chat:
+        """The chat as this model takes it. One that is far too large is refused."""
+        if self.renderer.images is None:
+            chat = without_images(chat, self.vision_refusal)
+        check_image_count(chat)
         texts = []
         for message in chat.messages:
             texts += [message.content, message.reasoning or ""]
             texts += [call.arguments for call in message.tool_calls]
         check_total_length(texts, self.tokenizer, self.context, "messages")
+        return _decided(chat)
 
     def _rendering(self, chat: Chat, think: bool) -> Rendering:
         return Rendering(self.renderer, chat, think=think, now=self.clock())

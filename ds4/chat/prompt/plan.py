@@ -8,6 +8,7 @@ from ds4.chat.conversation import Chat, Tool
 from ds4.chat.grammar.constraint import Rules
 from ds4.chat.output.thinking import Style
 from ds4.chat.tools.base import CallFormat
+from ds4.tokens import ImageRows, ModelInput
 
 Start = Literal["fresh", "thinking", "answering"]
 
@@ -49,6 +50,10 @@ class Prompt:
     """The last message is continued by default only. If the model adds nothing, it was finished."""
     stop_ids: frozenset[int] = frozenset()
     """Tokens that end the reply, beside the model's own."""
+    images: tuple[ImageRows, ...] = field(default=(), repr=False, compare=False)
+
+    def model_input(self) -> list[int] | ModelInput:
+        return ModelInput(self.tokens, images=self.images) if self.images else self.tokens
 
     @property
     def text(self) -> str:

@@ -8,6 +8,7 @@ from itertools import takewhile
 
 from ds4.chat.conversation import Chat, Message, Tool
 from ds4.chat.discovery.capabilities import TemplateCapabilities
+from ds4.chat.images.placement import ChatImages, ImageFormat
 from ds4.chat.output.thinking import Thinker
 from ds4.chat.prompt.entries import Entries, insert_texts, tool_entry
 from ds4.chat.prompt.escaping import Escaper
@@ -55,6 +56,8 @@ class Renderer:
     """The token that begins every tool call, if there is one."""
     call_ending: str
     """What a model writes between the last value of its last call and its stop token."""
+    images: ImageFormat | None
+    """None if the model cannot see."""
 
 
 class Rendering:
@@ -97,7 +100,8 @@ class Rendering:
         if effort and effort in thinker.efforts:
             self._options["reasoning_effort"] = thinker.efforts[effort]
 
-        messages = list(chat.messages)
+        self.images = ChatImages(renderer.images)
+        messages = list(map(self.images.marked, chat.messages))
         if thinker.style:
             messages = [split_inline_reasoning(message, thinker.style) for message in messages]
         self.written = messages.pop() if chat.continue_last else None
@@ -147,7 +151,7 @@ class Rendering:
         """The escaped text of the first message that is not the system's."""
         texts = (entry["content"] for entry in self._history if entry["role"] != "system")
         text = next(texts, "")
-        return text if isinstance(text, str) else ""
+        return self.images.expand(text) if isinstance(text, str) else ""
 
     def open_steps(self) -> list[bool]:
         """For each turn with calls since the user's last message, whether it has reasoning."""
@@ -168,7 +172,8 @@ class Rendering:
     def restarted_with(self, message: Message) -> str:
         """Another chat with the same system message and tools."""
         system = [entry for entry in self._history[:1] if entry["role"] == "system"]
-        return self._run_template([*system, *self._entries([message])], open_reply=True)
+        entries = [*system, *self._entries([message])]
+        return self.images.expand(self._run_template(entries, open_reply=True))
 
     def _adopt(self, messages: list[Message], tools: Sequence[Tool]) -> None:
         self.messages = messages
@@ -185,18 +190,18 @@ class Rendering:
         return self._converter.sequel().convert(messages)
 
     def _escape(self, text: str) -> str:
-        return self._renderer.escaper.escape(text)
+        return self.images.expand(self._renderer.escaper.escape(text))
 
     def _render(self, more: Sequence[Message], *, open_reply: bool = True) -> str:
         """The first text that is rendered decides on the repairs, and later ones keep to them."""
         attempts, self._attempts = self._attempts, iter(())
         try:
-            return self._render_as_it_is(more, open_reply=open_reply)
+            return self.images.expand(self._render_as_it_is(more, open_reply=open_reply))
         except TemplateRefusalError:
             for attempt in attempts:
                 self._adopt(*attempt)
                 with suppress(TemplateRefusalError):
-                    return self._render_as_it_is(more, open_reply=open_reply)
+                    return self.images.expand(self._render_as_it_is(more, open_reply=open_reply))
             raise
 
     def _render_as_it_is(self, more: Sequence[Message], *, open_reply: bool) -> str:
@@ -214,8 +219,10 @@ class Rendering:
 
     def _run_template(self, entries: list[Entry], *, open_reply: bool) -> str:
         adapter = self._renderer.capabilities.tools.adapter
+        entries, tools = adapter.adapt(entries, self._tools, think=self.think)
         text = self._renderer.template.render(
-            *adapter.adapt(entries, self._tools, think=self.think),
+            self.images.as_parts(entries),
+            tools,
             think=self.think,
             now=self._now,
             open_reply=open_reply,

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import accumulate, takewhile
 
-from ds4.chat.conversation import Chat, Message
+from ds4.chat.conversation import Chat, Image, Message
 
 _FRAMING_TOKENS = 4
 """About the least that a template puts around a message."""
 
 
-def shortened(chat: Chat, most_tokens: int, count: Callable[[str], int]) -> Iterator[Chat]:
+def shortened(chat: Chat, most_tokens: int, count: Callable[[str | Image], int]) -> Iterator[Chat]:
     """Yields ever shorter versions of a chat, from the first that might fit in `most_tokens`.
 
-    `count` gives a text's tokens. System messages and the user's last message always stay, and
+    `count` gives a part's tokens. System messages and the user's last message always stay, and
     so does a call with its results. The last version yielded is the shortest there is.
 
     Every drop makes the model read the whole prompt again. So each version drops half of what
@@ -23,7 +23,7 @@ def shortened(chat: Chat, most_tokens: int, count: Callable[[str], int]) -> Iter
     """
     messages = chat.messages
     leading = list(takewhile(lambda message: message.role == "system", messages))
-    fixed = sum(count(message.content) for message in leading)
+    fixed = sum(count(part) for message in leading for part in message.parts())
     fixed += sum(count(tool.description + json.dumps(tool.parameters)) for tool in chat.tools)
     free_tokens = max(most_tokens - fixed, 2)
     offsets = list(accumulate((_size(message, count) for message in messages), initial=0))
@@ -49,7 +49,7 @@ def cut_points(chat: Chat) -> list[int]:
     ]
 
 
-def _size(message: Message, count: Callable[[str], int]) -> int:
+def _size(message: Message, count: Callable[[str | Image], int]) -> int:
     """A low estimate of what dropping a message saves, in tokens.
 
     Reasoning is left out, because a client may stop sending it and the cuts would then move.
@@ -58,7 +58,7 @@ def _size(message: Message, count: Callable[[str], int]) -> int:
         return 0
     return (
         _FRAMING_TOKENS
-        + count(message.content)
+        + sum(map(count, message.parts()))
         + sum(count(call.arguments) for call in message.tool_calls)
     )
 

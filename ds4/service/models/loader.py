@@ -12,6 +12,7 @@ from ds4.chat.prompt.replay import SampledTurn
 from ds4.chat.prompt.template import load_template
 from ds4.engine.host import Host
 from ds4.errors import Ds4Error, ModelError, RequestError
+from ds4.model.architectures.towers.prompts import find_image_family
 from ds4.model.library.catalogue import Catalogue
 from ds4.model.library.local_model import LocalModel
 from ds4.model.library.pull import pull
@@ -110,12 +111,14 @@ class ModelLoader:
     def _read_abilities(self, model: LocalModel) -> Abilities:
         settings = self._settings_for(model)
         try:
-            tokenizer = load_tokenizer(self._source(model, settings))
+            source = self._source(model, settings)
+            tokenizer = load_tokenizer(source)
             thinker = find_thinker(load_template(tokenizer, settings.chat_template), tokenizer)
         except Ds4Error:
             return Abilities()  # A request for the model will be told the cause.
         infill = find_infill_format(tokenizer, Escaper(tokenizer, ()))
-        return Abilities(thinker.thinks, infill is not None)
+        sees = not isinstance(find_image_family(source, tokenizer), str)
+        return Abilities(thinker.thinks, infill is not None, sees)
 
     def _settings_for(self, model: LocalModel) -> Settings:
         given = self._settings

@@ -26,6 +26,7 @@ def with_reply(chat: Chat, reply: Message) -> Chat:
         history, written = history[:-1], split_inline_reasoning(history[-1], THINK_TAGS)
         reasoning = (written.reasoning or "") + (reply.reasoning or "")
         reply = replace(reply, content=written.content + reply.content, reasoning=reasoning)
+        reply = replace(reply, images=written.images)
     if not _echoes_reasoning(history, reply):
         reply = replace(reply, reasoning=None)
     return replace(chat, messages=(*history, reply), continue_last=False)
@@ -50,7 +51,7 @@ def locate_message(
         message = chat.messages[index]
         reasoning = ODD if message.role == "assistant" else None
         calls = tuple(replace(call, name=ODD) for call in message.tool_calls)
-        other = replace(message, content=ODD, reasoning=reasoning, tool_calls=calls)
+        other = replace(message, content=ODD, reasoning=reasoning, tool_calls=calls, images=())
         messages = (*chat.messages[:index], other, *chat.messages[index + 1 :])
         return encoder.shared(encoding, render(replace(chat, messages=messages)))
 

@@ -38,7 +38,7 @@ class Vision:
         self._tower = tower
         self._ops = runner.ops
         self._needs_kernels = runner.ops.speeds_up_layers
-        settings = _processor_settings(source)
+        settings = processor_settings(source)
         mean, deviation = tower.mean_and_deviation
         self._mean = np.array(settings.get("image_mean", mean), np.float32)
         self._deviation = np.array(settings.get("image_std", deviation), np.float32)
@@ -106,7 +106,7 @@ def _build(kind: Any, config: dict[str, Any], weights: dict[str, mx.array]) -> T
     return tower
 
 
-def _processor_settings(source: ModelSource) -> dict[str, Any]:
+def processor_settings(source: ModelSource) -> dict[str, Any]:
     """Newer models nest them in processor_config.json."""
     old, new = (source.path / f"{name}_config.json" for name in ("preprocessor", "processor"))
     nested = read_json(new).get("image_processor") if new.exists() else None
