@@ -194,9 +194,14 @@ class Engine:
         return True
 
     def _delivery_wait(self) -> float:
-        """No cache work runs while a reply's last bytes are on their way."""
+        """No cache work runs while a response's last bytes are on their way.
+
+        A response of several choices has no last bytes until all of them have ended.
+        """
         with self._lock:
-            ends = [ticket.listener.ended_at or 0 for ticket in self._open]
+            tickets = [(each.sequence.request.group, each.listener.ended_at) for each in self._open]
+        running = {group for group, ended_at in tickets if ended_at is None}
+        ends = [ended_at or 0 for group, ended_at in tickets if group not in running]
         return max(0, max(ends, default=0) + _DELIVERY_GRACE - time.monotonic()) if ends else 0
 
     def _watch(self) -> None:

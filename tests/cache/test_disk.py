@@ -175,6 +175,24 @@ def test_a_finished_chat_is_written_while_another_stream_runs(
     driver.assert_cold(stream)
 
 
+def test_a_finished_choice_does_not_put_off_saving_while_its_siblings_run(
+    restart, root, monkeypatch
+):
+    monkeypatch.setattr(tier, "BUSY_SECONDS", 0)
+    monkeypatch.setattr("ds4.engine.engine._DELIVERY_GRACE", PATIENCE)
+    monkeypatch.setattr(disk, "stored_files", lambda root: root.glob("*/*.safetensors"))
+    driver, group = restart(), object()
+
+    def is_written(stream):
+        return any(label.resumable for label in stored_labels(root).values())
+
+    with driver.paused():
+        first = driver.submit(text(100), 1, group=group)
+        second = driver.submit(text(9, 1), 1000, on_token=is_written, group=group)
+    driver.wait(second, first)
+    assert second.outcome.reason == "stop"
+
+
 def test_a_miss_reads_no_file(restart, monkeypatch):
     restart().run(text(50), 1)
     driver = restart()
