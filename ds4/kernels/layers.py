@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import mlx.core as mx
 
@@ -82,20 +82,12 @@ class Heads:
 
 @dataclass(frozen=True, slots=True)
 class FeedForward:
-    gate: Matrix
+    """down(activation(gate(x)) * up(x)), or with no gate, down(activation(up(x)))."""
+
+    gate: Matrix | None
     up: Matrix
     down: Matrix
-
-
-@dataclass(frozen=True, slots=True)
-class GeluMlp:
-    """down(gelu(up(x))), or with a gate, down(gelu(gate(x)) * up(x))."""
-
-    up: Matrix
-    down: Matrix
-    gate: Matrix | None = None
-    tanh: bool = False
-    """Whether GELU is its tanh approximation."""
+    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -18,7 +18,6 @@ from ds4.kernels.layers import (
     BlockEnd,
     BlockStart,
     FeedForward,
-    GeluMlp,
     Heads,
     Layer,
     LayerNorm,
@@ -33,6 +32,12 @@ from ds4.kernels.reference_8bit import Rows8, dequantize, quantize
 from ds4.kernels.reference_sampling import Draw
 from ds4.kernels.segment import Segment, split_rows
 from ds4.kernels.verdict import Verdict
+
+_ACTIVATIONS: dict[str, Layer] = {
+    "silu": lambda x: x * mx.sigmoid(x),
+    "gelu": nn.gelu,
+    "gelu_tanh": nn.gelu_approx,
+}
 
 
 class Ops:
@@ -244,12 +249,6 @@ class Ops:
     def layer_norm(self, norm: LayerNorm) -> Layer:
         return lambda x: mx.fast.layer_norm(x, norm.weight, norm.bias, norm.eps)
 
-    def gelu_mlp(self, weights: GeluMlp) -> Layer:
-        up, down = self.linear(weights.up), self.linear(weights.down)
-        gate = self.linear(weights.gate) if weights.gate else None
-        gelu: Layer = nn.gelu_approx if weights.tanh else nn.gelu
-        return lambda x: down(gelu(gate(x)) * up(x) if gate else gelu(up(x)))
-
     def rope(self, rotation: Rotation) -> Rope:
         """Rotates [batch, ..., tokens, size]."""
         return lambda x, offset: mx.fast.rope(
@@ -262,14 +261,11 @@ class Ops:
             freqs=rotation.periods,
         )
 
-    def swiglu(self, weights: FeedForward) -> Layer:
-        gate, up, down = map(self.linear, (weights.gate, weights.up, weights.down))
-
-        def run(x: mx.array) -> mx.array:
-            gated = gate(x)
-            return down(gated * mx.sigmoid(gated) * up(x))
-
-        return run
+    def feed_forward(self, weights: FeedForward) -> Layer:
+        up, down = self.linear(weights.up), self.linear(weights.down)
+        gate = self.linear(weights.gate) if weights.gate else None
+        activate = _ACTIVATIONS[weights.activation]
+        return lambda x: down(activate(gate(x)) * up(x) if gate else activate(up(x)))
 
     def block_start(self, block: Block) -> BlockStart:
         """From [batch, tokens, width] to queries, keys and values, [batch, heads, tokens, size]."""
@@ -292,7 +288,7 @@ class Ops:
     def block_end(self, block: Block) -> BlockEnd:
         """From the block's input and its attention, [batch, heads, tokens, size], to its output."""
         output, norm = self.linear(block.output), self.rms_norm(block.feed_forward_norm)
-        feed_forward = self.swiglu(block.feed_forward)
+        feed_forward = self.feed_forward(block.feed_forward)
 
         def run(x: mx.array, attended: mx.array) -> mx.array:
             x = x + output(attended.swapaxes(1, 2).flatten(2))

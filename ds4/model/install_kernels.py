@@ -12,16 +12,7 @@ from mlx.nn.layers.positional_encoding import RoPE
 from mlx.nn.layers.quantized import QuantizedEmbedding, QuantizedLinear
 from mlx_lm.models.rope_utils import Llama3RoPE
 
-from ds4.kernels.layers import (
-    Block,
-    FeedForward,
-    GeluMlp,
-    LayerNorm,
-    Matrix,
-    Offset,
-    Quantization,
-    Rotation,
-)
+from ds4.kernels.layers import Block, FeedForward, LayerNorm, Matrix, Offset, Quantization, Rotation
 from ds4.kernels.ops import Ops
 from ds4.model import recognition
 from ds4.model.architectures.gelu_mlp import GeluFeedForward
@@ -59,15 +50,13 @@ def _handlers(module: Module, ops: Ops) -> _Handlers:
     if type(module) is nn.LayerNorm and "bias" in module:
         layer_norm = LayerNorm(module.weight, module.bias, module.eps)
         return {"__call__": instead(ops.layer_norm(layer_norm))}
-    if mlp := _gelu_mlp(module):
-        return {"__call__": instead(ops.gelu_mlp(mlp))}
     if norm := recognition.rms_norm(module):
         return {"__call__": instead(ops.rms_norm(norm))}
     if rotation := _rotation(module):
         rope = ops.rope(rotation)
         return {"__call__": lambda _stock, _module, x, offset=0: rope(x, offset)}
     if feed_forward := _feed_forward(module):
-        return {"__call__": instead(ops.swiglu(feed_forward))}
+        return {"__call__": instead(ops.feed_forward(feed_forward))}
     if block := _block(module, ops):
         return {"__call__": block}
     return {}
@@ -92,18 +81,13 @@ def _rotation(module: Any) -> Rotation | None:
 
 
 def _feed_forward(module: Any) -> FeedForward | None:
-    if (mlp := recognition.gated_mlp(module)) is None:
-        return None
-    gate, up, down = map(_matrix, (mlp.gate, mlp.up, mlp.down))
-    return FeedForward(gate, up, down) if gate and up and down else None
-
-
-def _gelu_mlp(module: Any) -> GeluMlp | None:
-    if type(module) is not GeluFeedForward:
-        return None
-    up, down, gate = (_matrix(module.get(f"{name}_proj")) for name in ("up", "down", "gate"))
-    if up and down and (gate or "gate_proj" not in module):
-        return GeluMlp(up, down, gate, module.tanh)
+    if layers := recognition.gated_mlp(module):
+        gate, up, down = map(_matrix, layers)
+        return FeedForward(gate, up, down) if gate and up and down else None
+    if type(module) is GeluFeedForward:
+        gate, up, down = (_matrix(module.get(f"{name}_proj")) for name in ("gate", "up", "down"))
+        if up and down and (gate or "gate_proj" not in module):
+            return FeedForward(gate, up, down, "gelu_tanh" if module.tanh else "gelu")
     return None
 
 

@@ -36,15 +36,6 @@ _Found = TypeVar("_Found")
 
 
 @dataclass(frozen=True, slots=True)
-class GatedMlp:
-    """Computes `down(silu(gate(x)) * up(x))`."""
-
-    gate: Module
-    up: Module
-    down: Module
-
-
-@dataclass(frozen=True, slots=True)
 class ResidualLayer:
     """Computes `h + mlp(mlp_norm(h))`, where `h = x + mixer(mixer_norm(x), mask, cache)`."""
 
@@ -112,7 +103,8 @@ def rms_norm(module: Any) -> Norm | None:
 
 
 @_or_none
-def gated_mlp(module: Any) -> GatedMlp | None:
+def gated_mlp(module: Any) -> list[Module] | None:
+    """The gate, up and down layers of a module that computes `down(silu(gate(x)) * up(x))`."""
     names = _children(module, "gate_proj w1", "up_proj w3", "down_proj w2")
     if names is None or len(_parameters(module)) != 1:
         return None
@@ -124,7 +116,7 @@ def gated_mlp(module: Any) -> GatedMlp | None:
     expected = down(gate(x) * mx.sigmoid(gate(x)) * up(x))
     if not mx.allclose(actual, expected, rtol=1e-4, atol=1e-6):
         return None
-    return GatedMlp(*(module[name] for name in names))
+    return [module[name] for name in names]
 
 
 @_or_none

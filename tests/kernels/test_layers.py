@@ -2,7 +2,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from ds4.kernels.layers import GeluMlp, LayerNorm, Matrix, Rotation
+from ds4.kernels.layers import FeedForward, LayerNorm, Matrix, Rotation
 from tests.kernels import references
 from tests.kernels.backends import each_backend, each_cpu, each_dtype, ops_for, tolerance
 from tests.kernels.references import Maker, assert_close, exact
@@ -163,7 +163,7 @@ def test_fused_layers(backend, dtype, bits, value_bits):
     expected = references.block_end(block, exact(x), exact(attended))
     assert_close(ops.block_end(block)(x, attended), expected, allowed)
     expected = references.swiglu(block.feed_forward, exact(x))
-    assert_close(ops.swiglu(block.feed_forward)(x), expected, allowed)
+    assert_close(ops.feed_forward(block.feed_forward)(x), expected, allowed)
 
 
 @each_backend
@@ -184,12 +184,11 @@ def test_gelu_mlp(backend, tanh, gated, bits):
     make = Maker(mx.float32)
     hidden = 128 if bits else 70
     gate = make.matrix(hidden, 64, bits) if gated else None
-    weights = GeluMlp(
-        make.matrix(hidden, 64, bits, bias=True), make.matrix(40, hidden, bits), gate, tanh
-    )
+    up, down = make.matrix(hidden, 64, bits, bias=True), make.matrix(40, hidden, bits)
+    weights = FeedForward(gate, up, down, "gelu_tanh" if tanh else "gelu")
     x = make.noise(101, 64) * 3
-    expected = exact(ops_for("plain").gelu_mlp(weights)(x))
-    assert_close(ops_for(backend).gelu_mlp(weights)(x), expected, 2e-5)
+    expected = exact(ops_for("plain").feed_forward(weights)(x))
+    assert_close(ops_for(backend).feed_forward(weights)(x), expected, 2e-5)
 
 
 @each_backend

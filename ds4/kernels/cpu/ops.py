@@ -15,7 +15,6 @@ from ds4.kernels.layers import (
     BlockEnd,
     BlockStart,
     FeedForward,
-    GeluMlp,
     Layer,
     LayerNorm,
     Matrix,
@@ -127,14 +126,11 @@ class CpuOps(Ops):
     def layer_norm(self, norm: LayerNorm) -> Layer:
         return self._layer(self._kernels.layer_norm, super().layer_norm, norm)
 
-    def gelu_mlp(self, weights: GeluMlp) -> Layer:
-        return self._layer(self._kernels.gelu_mlp, super().gelu_mlp, weights)
-
     def rope(self, rotation: Rotation) -> Rope:
         return self._layer(self._kernels.rope, super().rope, rotation)
 
-    def swiglu(self, weights: FeedForward) -> Layer:
-        return self._layer(self._kernels.swiglu, super().swiglu, weights)
+    def feed_forward(self, weights: FeedForward) -> Layer:
+        return self._layer(self._kernels.feed_forward, super().feed_forward, weights)
 
     def block_start(self, block: Block) -> BlockStart:
         return self._layer(self._kernels.block_start, super().block_start, block)

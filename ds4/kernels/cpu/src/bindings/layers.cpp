@@ -59,20 +59,15 @@ nb::object make_rms_norm(const Threads& threads, nb::handle source) {
   return row_by_row(bound, bound->layer.width(), bound->layer.width(), rms_norm);
 }
 
-nb::object make_swiglu(const Threads& threads, nb::handle source) {
+nb::object make_feed_forward(const Threads& threads, nb::handle source) {
   auto bound = bind(threads, source, &Weights::feed_forward);
-  return row_by_row(bound, bound->layer.gate.width, bound->layer.down.outputs, swiglu);
+  return row_by_row(bound, bound->layer.up.width, bound->layer.down.outputs, feed_forward);
 }
 
 nb::object make_layer_norm(const Threads& threads, nb::handle source) {
   auto bound = bind(threads, source, &Weights::layer_norm);
   int width = bound->layer.scaling.width();
   return row_by_row(bound, width, width, layer_norm);
-}
-
-nb::object make_gelu_mlp(const Threads& threads, nb::handle source) {
-  auto bound = bind(threads, source, &Weights::gelu_mlp);
-  return row_by_row(bound, bound->layer.up.width, bound->layer.down.outputs, gelu_mlp);
 }
 
 nb::object make_embedding(const Threads& threads, nb::handle source) {
@@ -154,9 +149,8 @@ void bind_layers(nb::module_& module) {
   module.def("embedding", make_embedding);
   module.def("rms_norm", make_rms_norm);
   module.def("rope", make_rope);
-  module.def("swiglu", make_swiglu);
+  module.def("feed_forward", make_feed_forward);
   module.def("layer_norm", make_layer_norm);
-  module.def("gelu_mlp", make_gelu_mlp);
   module.def("block_start", make_block_start);
   module.def("block_end", make_block_end);
 }

@@ -88,11 +88,15 @@ Rotation Weights::rotation(nb::handle source) {
 }
 
 FeedForward Weights::feed_forward(nb::handle source) {
-  FeedForward f{matrix(source.attr("gate")), matrix(source.attr("up")),
-                matrix(source.attr("down"))};
-  require(
-      share_inputs(f.gate, f.up) && f.gate.outputs == f.down.width && f.up.outputs == f.down.width,
-      "the matrices of a SwiGLU differ in shape or format");
+  auto uses = [&](const char* name) { return source.attr("activation").equal(nb::str(name)); };
+  FeedForward f{{}, matrix(source.attr("up")), matrix(source.attr("down"))};
+  if (!source.attr("gate").is_none()) f.gate = matrix(source.attr("gate"));
+  f.activation = uses("silu") ? Activation::silu
+                 : uses("gelu") ? Activation::gelu
+                                : Activation::gelu_tanh;
+  Matrix gate = f.gate.value_or(f.up);
+  require(share_inputs(gate, f.up) && gate.outputs == f.down.width && f.up.outputs == f.down.width,
+          "the matrices of a feed-forward layer differ in shape or format");
   return f;
 }
 
@@ -102,16 +106,6 @@ LayerNorm Weights::layer_norm(nb::handle source) {
   LayerNorm result{norm(source), floats_of(bias)};
   require(int(bias.size()) == result.scaling.width(), "a bias does not fit its norm");
   return result;
-}
-
-GeluMlp Weights::gelu_mlp(nb::handle source) {
-  GeluMlp m{matrix(source.attr("up")), matrix(source.attr("down"))};
-  m.tanh = nb::cast<bool>(source.attr("tanh"));
-  if (!source.attr("gate").is_none()) m.gate = matrix(source.attr("gate"));
-  Matrix gate = m.gate.value_or(m.up);
-  require(share_inputs(gate, m.up) && gate.outputs == m.down.width && m.up.outputs == m.down.width,
-          "the matrices of a GELU MLP differ in shape or format");
-  return m;
 }
 
 Block Weights::block(nb::handle source) {
@@ -139,7 +133,7 @@ Block Weights::block(nb::handle source) {
     require(size > 0 && outputs % size == 0 && b.rotation.width() <= size, "heads do not fit");
   }
   for (int width : {b.attention_norm.width(), b.output.outputs, b.feed_forward_norm.width(),
-                    b.feed_forward.gate.width, b.feed_forward.down.outputs}) {
+                    b.feed_forward.up.width, b.feed_forward.down.outputs}) {
     require(width == b.query.width, "the parts of a block differ in width");
   }
   return b;

@@ -13,7 +13,6 @@ class Weights {
   Rotation rotation(nb::handle source);
   FeedForward feed_forward(nb::handle source);
   LayerNorm layer_norm(nb::handle source);
-  GeluMlp gelu_mlp(nb::handle source);
   Block block(nb::handle source);
 
   // What MLX's own ops would give for this input and every weight read so far.

@@ -7,7 +7,7 @@
 
 namespace ds4 {
 
-// See Segment in ops.py.
+// See Segment in segment.py.
 struct Segment {
   int rows, length;
   int window;  // `length` where there is none

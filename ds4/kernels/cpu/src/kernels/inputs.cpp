@@ -33,7 +33,7 @@ Inputs::Inputs(const Matrix& format, Type precision, int rows, Scratch& memory)
       bits(format.bits),
       group(format.group),
       integer(format.bits && precision != Type::float32) {
-  // The integer form and its sums take less room than the floats would.
+  // The integer form and its sums take less memory than the floats would.
   floats = memory.get(size_t(rows) * width);
   codes = reinterpret_cast<int16_t*>(floats);
   steps = floats + size_t(rows) * width / 2;

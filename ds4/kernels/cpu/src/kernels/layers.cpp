@@ -8,7 +8,7 @@
 namespace ds4 {
 namespace {
 
-// One row for the calling thread, with room for a whole vector at its end.
+// One row for the calling thread, with space for a whole vector at its end.
 float* row_buffer(int width) {
   thread_local Scratch scratch;
   return scratch.get(width + kLanes);
@@ -40,19 +40,29 @@ Inputs gather(Pool& pool, const Matrix& matrix, Type precision, const Tensor& x,
                 [&](int row, float* values) { x.read(x.row(first + row), values); });
 }
 
-void feed_forward(Pool& pool, const FeedForward& weights, const Inputs& inputs, Type precision,
-                  void* out, Type out_type) {
+DS4_INLINE Floats activate(Activation activation, Floats x) {
+  if (activation == Activation::silu) return silu(x);
+  return activation == Activation::gelu ? gelu(x) : gelu_tanh(x);
+}
+
+void feed_forward_part(Pool& pool, const FeedForward& weights, const Inputs& inputs, Type precision,
+                       void* out, Type out_type) {
   thread_local Scratch scratch;
-  size_t hidden = weights.gate.outputs;
-  float* gates = scratch.get(2 * inputs.rows * hidden + kLanes);
-  float* ups = gates + inputs.rows * hidden;
-  multiply(pool, inputs, {{weights.gate, gates}, {weights.up, ups}});
-  Inputs gated = gather(pool, weights.down, precision, inputs.rows, [&](int row, float* values) {
+  size_t hidden = weights.up.outputs;
+  float* ups = scratch.get(2 * inputs.rows * hidden + kLanes);
+  float* gates = weights.gate ? ups + inputs.rows * hidden : ups;
+  if (weights.gate) {
+    multiply(pool, inputs, {{*weights.gate, gates}, {weights.up, ups}});
+  } else {
+    multiply(pool, inputs, {{weights.up, ups}});
+  }
+  Inputs active = gather(pool, weights.down, precision, inputs.rows, [&](int row, float* values) {
     for (size_t i = 0, at = row * hidden; i < hidden; i += kLanes, at += kLanes) {
-      store(values + i, silu(load<Floats>(gates + at)) * load<Floats>(ups + at));
+      Floats y = activate(weights.activation, load<Floats>(gates + at));
+      store(values + i, weights.gate ? y * load<Floats>(ups + at) : y);
     }
   });
-  multiply(pool, gated, {{weights.down, out, out_type}});
+  multiply(pool, active, {{weights.down, out, out_type}});
 }
 
 }  // namespace
@@ -123,10 +133,10 @@ void rms_norm(Pool& pool, const Norm& norm, const Tensor& x, const Tensor& out) 
   });
 }
 
-void swiglu(Pool& pool, const FeedForward& weights, const Tensor& x, const Tensor& out) {
+void feed_forward(Pool& pool, const FeedForward& weights, const Tensor& x, const Tensor& out) {
   in_parts(x.rows(), [&](int first, int rows) {
-    Inputs inputs = gather(pool, weights.gate, out.type, x, first, rows);
-    feed_forward(pool, weights, inputs, out.type, out.row(first), out.type);
+    Inputs inputs = gather(pool, weights.up, out.type, x, first, rows);
+    feed_forward_part(pool, weights, inputs, out.type, out.row(first), out.type);
   });
 }
 
@@ -143,25 +153,6 @@ void layer_norm(Pool& pool, const LayerNorm& norm, const Tensor& x, const Tensor
     norm.scaling.apply(values, values);
     for (int i = 0; i < width; i++) values[i] += norm.bias[i];
     out.write(out.row(row), values);
-  });
-}
-
-void gelu_mlp(Pool& pool, const GeluMlp& weights, const Tensor& x, const Tensor& out) {
-  thread_local Scratch scratch;
-  size_t hidden = weights.up.outputs;
-  in_parts(x.rows(), [&](int first, int rows) {
-    Inputs inputs = gather(pool, weights.up, out.type, x, first, rows);
-    float* ups = scratch.get(2 * rows * hidden + kLanes);
-    float* gates = weights.gate ? ups + rows * hidden : ups;
-    multiply(pool, inputs, {{weights.up, ups}});
-    if (weights.gate) multiply(pool, inputs, {{*weights.gate, gates}});
-    Inputs active = gather(pool, weights.down, out.type, rows, [&](int row, float* values) {
-      for (size_t i = 0, at = row * hidden; i < hidden; i += kLanes, at += kLanes) {
-        Floats gate = load<Floats>(gates + at), y = weights.tanh ? gelu_tanh(gate) : gelu(gate);
-        store(values + i, weights.gate ? y * load<Floats>(ups + at) : y);
-      }
-    });
-    multiply(pool, active, {{weights.down, out.row(first), out.type}});
   });
 }
 
@@ -231,13 +222,13 @@ void block_end(Pool& pool, const Block& block, const Tensor& x, const Tensor& at
     });
     multiply(pool, heads, {{block.output, residuals}});
     const FeedForward& weights = block.feed_forward;
-    Inputs normed = gather(pool, weights.gate, out.type, rows, [&](int row, float* values) {
+    Inputs normed = gather(pool, weights.up, out.type, rows, [&](int row, float* values) {
       float* residual = residuals + row * width;
       x.read(x.row(first + row), values);
       for (int i = 0; i < width; i++) residual[i] += values[i];
       block.feed_forward_norm.apply(residual, values);
     });
-    feed_forward(pool, weights, normed, out.type, updates, Type::float32);
+    feed_forward_part(pool, weights, normed, out.type, updates, Type::float32);
     pool.run_light(rows, [&](int row) {
       float* residual = residuals + row * width;
       for (int i = 0; i < width; i++) residual[i] += updates[row * width + i];

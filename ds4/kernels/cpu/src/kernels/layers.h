@@ -44,14 +44,12 @@ struct Positions {
   }
 };
 
-struct FeedForward {
-  Matrix gate, up, down;
-};
+enum class Activation { silu, gelu, gelu_tanh };
 
-struct GeluMlp {
-  Matrix up, down;
+struct FeedForward {
   std::optional<Matrix> gate;
-  bool tanh;
+  Matrix up, down;
+  Activation activation;
 };
 
 struct Block {
@@ -68,9 +66,8 @@ struct Block {
 void linear(Pool& pool, const Matrix& matrix, const Tensor& x, const Tensor& out);
 void embed(Pool& pool, const Matrix& matrix, const Tensor& tokens, const Tensor& out);
 void rms_norm(Pool& pool, const Norm& norm, const Tensor& x, const Tensor& out);
-void swiglu(Pool& pool, const FeedForward& weights, const Tensor& x, const Tensor& out);
+void feed_forward(Pool& pool, const FeedForward& weights, const Tensor& x, const Tensor& out);
 void layer_norm(Pool& pool, const LayerNorm& norm, const Tensor& x, const Tensor& out);
-void gelu_mlp(Pool& pool, const GeluMlp& weights, const Tensor& x, const Tensor& out);
 
 // Here x and out are [batch, heads, tokens, size].
 void rope(Pool& pool, const Rotation& rotation, const Tensor& x, Positions positions,
