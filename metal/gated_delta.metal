@@ -124,7 +124,7 @@ for (int row = 0; row < rows; row++) {
   const float mean_square = ds4::group_sum<THREADS>(answer * answer, scratch, id) / THREADS;
   if (lane == 0) {
     const float z = static_cast<float>(token[CHANNELS + head * VALUE_SIZE + state_row]);
-    const float normed = answer * metal::precise::rsqrt(mean_square + eps[0]) * gain;
+    const float normed = answer * metal::precise::rsqrt(mean_square + eps) * gain;
     out[((sequence * rows + row) * HEADS + head) * VALUE_SIZE + state_row] =
         static_cast<T>(normed * z * ds4::logistic(z));
   }

@@ -1,11 +1,10 @@
 """The gated-delta layer between its projections, in one launch for any number of sequences."""
 
-import functools
 from collections.abc import Sequence
 
 import mlx.core as mx
 
-from ds4.metal.library import Library, integers
+from ds4.metal.library import Library, integers, scalar
 
 _LANES = 4
 _INPUTS = [
@@ -38,7 +37,7 @@ def gated_delta(
     _, heads, value_size, key_size = state.shape
     threads = _LANES * value_size
     output, history, state = library.kernel("gated_delta", _INPUTS, _OUTPUTS)(
-        inputs=[projected, history, state, *weights, _number(eps), integers(rows)],
+        inputs=[projected, history, state, *weights, scalar(eps), integers(rows)],
         template=[
             ("T", projected.dtype),
             ("KEY_HEADS", (channels - heads * value_size) // (2 * key_size)),
@@ -53,8 +52,3 @@ def gated_delta(
         output_dtypes=[projected.dtype, projected.dtype, mx.float32],
     )
     return output, history, state
-
-
-@functools.cache
-def _number(value: float) -> mx.array:
-    return mx.array([value], mx.float32)

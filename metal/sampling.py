@@ -2,11 +2,14 @@
 
 import struct
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import mlx.core as mx
 
 from ds4.metal.library import SIMD, Library, ceil_div
+
+if TYPE_CHECKING:
+    from ds4.kernels.reference_sampling import Draw
 
 VOCABULARIES = range(8 * SIMD, 2**24)
 """Fewer would put the peaks in another address space. More could not be counted in floats."""
@@ -17,20 +20,7 @@ _DIGITS = {mx.bfloat16: 16, mx.float16: 19, mx.float32: 32}
 _SMALLEST, _LARGEST = 2.0**-126, 2.0**126
 
 
-class Draw(Protocol):
-    @property
-    def key(self) -> int: ...
-    @property
-    def temperature(self) -> float: ...
-    @property
-    def top_k(self) -> int: ...
-    @property
-    def top_p(self) -> float: ...
-    @property
-    def min_p(self) -> float: ...
-
-
-def sample(library: Library, logits: mx.array, draws: Sequence[Draw]) -> mx.array:
+def sample(library: Library, logits: mx.array, draws: Sequence["Draw"]) -> mx.array:
     """A uint32 token for each row of [rows, vocabulary] logits, in two launches."""
     rows, vocabulary = logits.shape
     blocks = ceil_div(vocabulary, SIMD)
@@ -54,7 +44,7 @@ def sample(library: Library, logits: mx.array, draws: Sequence[Draw]) -> mx.arra
     )[0]
 
 
-def _words(draw: Draw, vocabulary: int) -> tuple[int, ...]:
+def _words(draw: "Draw", vocabulary: int) -> tuple[int, ...]:
     top_k = draw.top_k if 0 < draw.top_k < vocabulary else 0
     temperature = draw.temperature and min(max(draw.temperature, _SMALLEST), _LARGEST)
     packed = struct.pack("<QIfff8x", draw.key, top_k, temperature, draw.top_p, draw.min_p)

@@ -37,6 +37,11 @@ class DeltaWeights:
     def channels(self) -> int:
         return 2 * self.key_heads * self.key_size + self.heads * self.value_size
 
+    @property
+    def arrays(self) -> tuple[mx.array, ...]:
+        """In the order in which the Metal and CPU kernels take them."""
+        return self.convolution, self.a_log, self.dt_bias, self.norm.weight
+
     def empty(self, sequences: int, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
         """The history and the state before the first token."""
         history = mx.zeros((sequences, self.convolution.shape[1] - 1, self.channels), dtype)

@@ -105,8 +105,7 @@ class CpuOps(Ops):
     ) -> DeltaResult:
         if weights.key_size % _HEAD_STEP:
             return super().gated_delta(weights, projected, history, state)
-        arrays = weights.convolution, weights.a_log, weights.dt_bias, weights.norm.weight
-        inputs = (projected, history, state, *arrays)
+        inputs = (projected, history, state, *weights.arrays)
         output, history, state = self._kernels.gated_delta(self._threads, inputs, weights.norm.eps)
         return output, history, state
 

@@ -20,6 +20,8 @@ _Sequence = tuple[int, int, int | None]
 
 @dataclass(frozen=True, slots=True)
 class AttendCase(Case):
+    kernel = "attend"
+
     heads: int
     kv_heads: int
     size: int
@@ -40,10 +42,6 @@ class AttendCase(Case):
             return None
         sink_type = None if sinks is None else sinks.dtype
         return AttendCase(queries.dtype, heads, keys.shape[1], size, sink_type)
-
-    @property
-    def kernel(self) -> str:
-        return "attend"
 
     @property
     def shape(self) -> str:

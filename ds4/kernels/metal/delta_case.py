@@ -1,30 +1,25 @@
-"""Which gated-delta calls the kernel covers, how it is called, and how it is tried."""
+"""Which gated-delta calls the kernel covers, and how it is tried."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
-from ds4.kernels.gated_delta import DeltaResult, DeltaWeights
+from ds4.kernels.gated_delta import DeltaWeights
 from ds4.kernels.layers import Norm
 from ds4.kernels.metal.case import LAYERS, Case, Run, scratch, type_name
 from ds4.kernels.ops import Ops
 from ds4.metal import gated_delta
-from ds4.metal.library import FLOATS, Library
+from ds4.metal.library import FLOATS
 
 MOST_ROWS = 64
 """The kernel convolves one row at a time. Stock ops convolve a long span's rows all at once."""
 
 
-def launch(
-    library: Library, weights: DeltaWeights, projected: mx.array, history: mx.array, state: mx.array
-) -> DeltaResult:
-    arrays, eps = _arrays(weights), weights.norm.eps
-    return gated_delta.gated_delta(library, projected, history, state, arrays, eps)
-
-
 @dataclass(frozen=True, slots=True)
 class DeltaCase(Case):
+    kernel = "gated_delta"
+
     key_heads: int
     key_size: int
     heads: int
@@ -46,12 +41,8 @@ class DeltaCase(Case):
         ):
             return None
         sizes = weights.key_heads, weights.key_size, weights.heads, weights.value_size
-        types = tuple(array.dtype for array in _arrays(weights))
+        types = tuple(array.dtype for array in weights.arrays)
         return DeltaCase(dtype, *sizes, history.shape[1] + 1, types, rows == 1)
-
-    @property
-    def kernel(self) -> str:
-        return "gated_delta"
 
     @property
     def shape(self) -> str:
@@ -101,7 +92,3 @@ class DeltaCase(Case):
             return list(results)
 
         return run
-
-
-def _arrays(weights: DeltaWeights) -> list[mx.array]:
-    return [weights.convolution, weights.a_log, weights.dt_bias, weights.norm.weight]

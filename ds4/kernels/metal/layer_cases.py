@@ -19,6 +19,8 @@ _EPS = 0.25
 
 @dataclass(frozen=True, slots=True)
 class AddNormCase(Case):
+    kernel = "add_norm"
+
     width: int
 
     @staticmethod
@@ -26,10 +28,6 @@ class AddNormCase(Case):
         dtype, width = norm.weight.dtype, norm.weight.size
         covered = dtype in FLOATS and width % 4 == 0 and 8 <= width <= WIDEST
         return AddNormCase(dtype, width) if covered else None
-
-    @property
-    def kernel(self) -> str:
-        return "add_norm"
 
     @property
     def shape(self) -> str:
@@ -57,6 +55,8 @@ class AddNormCase(Case):
 
 @dataclass(frozen=True, slots=True)
 class PrologueCase(Case):
+    kernel = "attention_prologue"
+
     layout: HeadLayout
     width: int
 
@@ -74,10 +74,6 @@ class PrologueCase(Case):
         sizes = heads.queries, heads.keys, heads.size, heads.rotated
         layout = HeadLayout(*sizes, heads.interleaved, bool(norms), heads.gated)
         return PrologueCase(dtype, layout, width)
-
-    @property
-    def kernel(self) -> str:
-        return "attention_prologue"
 
     @property
     def shape(self) -> str:

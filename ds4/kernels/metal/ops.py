@@ -10,11 +10,11 @@ import mlx.core as mx
 from ds4.kernels.decode_step import DecodeStep
 from ds4.kernels.gated_delta import DeltaResult, DeltaWeights
 from ds4.kernels.layers import AddNorm, Heads, Norm, Offset, Prologue
-from ds4.kernels.metal import delta_case
 from ds4.kernels.metal.attend_case import MOST_ROWS, AttendCase
 from ds4.kernels.metal.calibration import settle
 from ds4.kernels.metal.case import Case
 from ds4.kernels.metal.check import Clock
+from ds4.kernels.metal.delta_case import DeltaCase
 from ds4.kernels.metal.layer_cases import AddNormCase, PrologueCase
 from ds4.kernels.metal.rows_case import RowsCase
 from ds4.kernels.metal.sample_case import SampleCase
@@ -24,7 +24,7 @@ from ds4.kernels.reference_8bit import Rows8
 from ds4.kernels.reference_sampling import Draw
 from ds4.kernels.segment import Segment
 from ds4.kernels.verdict import Verdict
-from ds4.metal import attention, checkpoint, layers, sampling
+from ds4.metal import attention, checkpoint, gated_delta, layers, sampling
 from ds4.metal.library import Library
 
 
@@ -104,9 +104,10 @@ class MetalOps(Ops):
     def gated_delta(
         self, weights: DeltaWeights, projected: mx.array, history: mx.array, state: mx.array
     ) -> DeltaResult:
-        if not self._runs(delta_case.DeltaCase.of(weights, projected, history)):
+        if not self._runs(DeltaCase.of(weights, projected, history)):
             return super().gated_delta(weights, projected, history, state)
-        return delta_case.launch(self._library, weights, projected, history, state)
+        arrays, eps = weights.arrays, weights.norm.eps
+        return gated_delta.gated_delta(self._library, projected, history, state, arrays, eps)
 
     def pack(
         self, keys: mx.array, values: mx.array, first: int, count: int

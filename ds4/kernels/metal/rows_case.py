@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Literal, get_args
 
 import mlx.core as mx
 
 from ds4.kernels.metal.case import LAYERS, Case, Run, scratch, type_name
 from ds4.kernels.ops import Ops
-from ds4.kernels.reference_8bit import Rows8, quantize
+from ds4.kernels.reference_8bit import quantize
 from ds4.metal import checkpoint
 from ds4.metal.library import FLOATS
 
@@ -74,12 +75,8 @@ class RowsCase(Case):
                 case "restore":
                     return ops.restore(keys, values, rows + 3, count)
                 case "pack_8bit":
-                    return _flatten(ops.pack_8bit(keys, values, first, count))
+                    return [*chain(*ops.pack_8bit(keys, values, first, count))]
                 case "restore_8bit":
                     return ops.restore_8bit(*packed, rows + 3, self.dtype)
 
         return lambda ops: [array for _ in range(layers) for array in once(ops)]
-
-
-def _flatten(packed: Sequence[Rows8]) -> list[mx.array]:
-    return [array for rows in packed for array in rows]

@@ -26,6 +26,9 @@ _FILTERS = (
 
 @dataclass(frozen=True, slots=True)
 class SampleCase(Case):
+    kernel = "sample"
+    tolerance = 0.0
+
     vocabulary: int
     sorts: bool
     """Whether the reference op would sort, for top-k or top-p. It is far cheaper if not."""
@@ -38,17 +41,9 @@ class SampleCase(Case):
         return SampleCase(logits.dtype, logits.shape[1], any(map(_sorts, drawn)))
 
     @property
-    def kernel(self) -> str:
-        return "sample"
-
-    @property
     def shape(self) -> str:
         filters = "top-k or top-p" if self.sorts else "no top-k or top-p"
         return f"{type_name(self.dtype)}, {self.vocabulary} tokens, {filters}"
-
-    @property
-    def tolerance(self) -> float:
-        return 0.0
 
     def family(self) -> Sequence[Case]:
         # Penalties and grammars turn logits into float32.

@@ -59,9 +59,9 @@ class VerdictStore:
 
     def write(self, verdicts: Mapping[tuple[str, str], Verdict]) -> None:
         stored = {**self._header, "verdicts": [asdict(verdict) for verdict in verdicts.values()]}
-        draft = self.path.with_suffix(".tmp")
-        draft.write_text(json.dumps(stored, indent=1))
-        draft.replace(self.path)
+        partial = self.path.with_suffix(".tmp")
+        partial.write_text(json.dumps(stored, indent=1))
+        partial.replace(self.path)
 
     def forget(self) -> None:
         try:
