@@ -60,9 +60,7 @@ class ObjectCalls(CallFormat):
                 if name is not None:
                     return (yield from self._read_arguments(site, name))
                 held = ValueReader(scanner, self.notation, early.append)
-                if early or not (
-                    yield from read_object(scanner, self.notation, held, early.append)
-                ):
+                if early or not (yield from read_object(held)):
                     return False
             elif key in (self.name_key, *_NAME_KEYS) and name is None and not holds_object:
                 if not (name := site.tool_name((yield from members.string()) or "")):
@@ -73,7 +71,7 @@ class ObjectCalls(CallFormat):
             elif name and not early and holds_object and not site.offered_only:
                 return (yield from self._read_arguments(site, name))  # Their key is misspelt.
             elif not (key == "function" and holds_object) and not (
-                key in _IGNORED_KEYS and (yield from _skip_scalar(site, members))
+                key in _IGNORED_KEYS and (yield from _skip_scalar(members))
             ):
                 return False
         # With no marker around it, an object that only has a name is more likely to be data.
@@ -91,9 +89,7 @@ class ObjectCalls(CallFormat):
         members, end = ValueReader(scanner, self.notation), scanner.offset
         while (yield from scanner.accept_spaced(",")) or (yield from members.keys.peek())[1]:
             yield from scanner.spaces()
-            if (yield from members.keys.read()) is None or not (
-                yield from _skip_scalar(site, members)
-            ):
+            if (yield from members.keys.read()) is None or not (yield from _skip_scalar(members)):
                 break
             end = scanner.offset
         scanner.seek(scanner.length if scanner.ran_out else end)
@@ -145,8 +141,8 @@ class BareCalls(ObjectCalls):
         return (yield from super().read_call(site))
 
 
-def _skip_scalar(site: CallSite, members: ValueReader) -> Reading[bool]:
-    yield from site.scanner.spaces()
+def _skip_scalar(members: ValueReader) -> Reading[bool]:
+    yield from members.scanner.spaces()
     return (yield from members.string()) is not None or bool(
-        (yield from site.scanner.match(_NUMBER))
+        (yield from members.scanner.match(_NUMBER))
     )

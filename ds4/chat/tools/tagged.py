@@ -4,16 +4,18 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ds4.chat.grammar.lark import Grammar, Schema, SchemaError, quote
-from ds4.chat.output.scanner import Reading
+from ds4.chat.output.scanner import Markers, Reading
 from ds4.chat.tools import schemas
 from ds4.chat.tools.base import CallFormat
-from ds4.chat.tools.reading.markup import pieces
+from ds4.chat.tools.reading.markup import is_tag, pieces
 from ds4.chat.tools.reading.site import CallSite
-from ds4.chat.tools.reading.tags import SAYS_OTHER, SAYS_STRING, TagReader, Tags
+from ds4.chat.tools.reading.tags import SAYS_OTHER, SAYS_STRING, WORDS, TagReader
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaggedCalls(CallFormat):
+    """Of the tags around a key and a value, only `key_open` may have whitespace at its ends."""
+
     name_open: str = ""
     name_close: str = ""
     key_open: str
@@ -35,6 +37,32 @@ class TaggedCalls(CallFormat):
     def opening(self) -> tuple[str, ...]:
         return (*super().opening, *pieces(self.name_open))
 
+    @cached_property
+    def key_tag(self) -> str:
+        return self.key_open.strip()
+
+    @cached_property
+    def all_tags(self) -> tuple[str, ...]:
+        inner = filter(is_tag, (self.key_close, self.value_open))
+        outer = filter(is_tag, (*self.closing, *self.opening))
+        return (self.value_close, self.key_tag, *inner, *outer)
+
+    @cached_property
+    def signs(self) -> Markers:
+        """What a tag inside a value starts with, even if it has lost its first character."""
+        starts = {tag[0] for tag in self.all_tags} | {self.value_close[1:]}
+        return Markers(*(lead + start for lead in (*self.leads, "") for start in starts))
+
+    @property
+    def leads(self) -> tuple[str, ...]:
+        """The whitespace before the next tag, if a value's closing tag is missing."""
+        return (self.padding + self.gap, self.padding, self.gap)
+
+    @cached_property
+    def key_words(self) -> list[str]:
+        """The words inside the tags around a key."""
+        return [*WORDS.findall(f"{self.key_open} {self.key_close}"), "string", "true", "false"]
+
     def write_call(self, name: str, key: str, value: str, id: str) -> str:
         argument = self.key_open + key + self._before_value(string=True) + value
         return self._head(name) + argument + self.padding + self.value_close + self.gap
@@ -44,7 +72,7 @@ class TaggedCalls(CallFormat):
         return end + self.key_open + key + self._before_value(string=True)
 
     def read_call(self, site: CallSite) -> Reading[bool]:
-        return (yield from TagReader(self._tags, site).read_call())
+        return (yield from TagReader(self, site).read_call())
 
     def call_rule(self, grammar: Grammar, name: str, parameters: Schema) -> str:
         if set(parameters) <= {"type"}:
@@ -65,21 +93,6 @@ class TaggedCalls(CallFormat):
     @property
     def _before_name(self) -> str:
         return super()._before_name + self.name_open
-
-    @cached_property
-    def _tags(self) -> Tags:
-        return Tags(
-            name_close=self.name_close.strip(),
-            key_open=self.key_open.strip(),
-            key_close=self.key_close.strip(),
-            value_open=self.value_open.strip(),
-            value_close=self.value_close.strip(),
-            padding=self.padding,
-            gap=self.gap,
-            opening=self.opening,
-            closing=self.closing,
-            notation=self.notation,
-        )
 
     def _head(self, name: str) -> str:
         return self.name_open + name + self.name_close + self.gap

@@ -41,43 +41,43 @@ class Nesting:
     def __init__(
         self, scanner: Scanner, notation: Notation, keys: Keys, next_calls: Sequence[str]
     ) -> None:
-        self._scanner, self._notation, self._keys = scanner, notation, keys
+        self.scanner, self.notation, self.keys = scanner, notation, keys
         self._next_calls = next_calls
         self.open: list[Container] = []
 
     def markup(self) -> Reading[str | None]:
         """The marker that comes next, if it can follow arguments. The text's end counts as one."""
-        return self._scanner.look(self._read_markup())
+        return self.scanner.look(self._read_markup())
 
     def ending(self) -> Reading[Ending]:
         """How well the call goes on from here, after what may be the end of a value."""
-        ending = yield from self._scanner.look(self._read_ending())
-        return Ending.SURE if self._scanner.ran_out else ending
+        ending = yield from self.scanner.look(self._read_ending())
+        return Ending.SURE if self.scanner.ran_out else ending
 
     def brackets_before(self, punctuation: str, quotes: Sequence[str]) -> Reading[int | None]:
         """If the call goes on after this punctuation, the most brackets that it can have closed.
 
         One of `quotes` after a comma starts the next item. With none, any text does.
         """
-        scanner, depth = self._scanner, len(self.open)
+        scanner, depth = self.scanner, len(self.open)
         closers = sum(map(punctuation.count, "}])"))
         marker = yield from self.markup()
         if marker and not scanner.ran_out and (is_tag(marker) or closers):
-            return depth + self._notation.outer_brackets
-        envelope = bool(self._notation.outer_keys)
+            return depth + self.notation.outer_brackets
+        envelope = bool(self.notation.outer_keys)
         all_closed = closers >= depth + envelope
         if all_closed and (yield from scanner.look(scanner.accept(*self._next_calls))):
             return depth + envelope
         if "," not in punctuation:
             return None
-        key, _ = yield from self._keys.peek()
+        key, _ = yield from self.keys.peek()
         next_item = not quotes or (yield from scanner.look(scanner.accept(*quotes)))
-        if key and (next_item or (key in self._keys.unused and not self._notation.is_json)):
-            return depth - 1 + self._keys.is_call_id(key)
+        if key and (next_item or (key in self.keys.unused and not self.notation.is_json)):
+            return depth - 1 + self.keys.is_call_id(key)
         return depth - 1 if next_item and not self.open[-1].is_object else None
 
     def _read_markup(self) -> Reading[str | None]:
-        scanner, ends = self._scanner, self._notation.ends
+        scanner, ends = self.scanner, self.notation.ends
         if (yield from scanner.accept_end(*ends)):
             return _END
         if (yield from scanner.peek()) == "<":
@@ -85,7 +85,7 @@ class Nesting:
         return (yield from scanner.accept(*ends))  # An array can resemble `[TOOL_CALLS]`.
 
     def _read_ending(self) -> Reading[Ending]:
-        scanner, inner, keys = self._scanner, self.open[-1], self._keys
+        scanner, inner, keys = self.scanner, self.open[-1], self.keys
         start = scanner.offset
         yield from scanner.spaces()
         spaced, char = scanner.offset > start, (yield from scanner.peek())
@@ -99,7 +99,7 @@ class Nesting:
         yield from scanner.spaces()
         follows = yield from scanner.peek()
         key, quoted = yield from keys.peek()
-        if key in keys.unused and (quoted or not self._notation.is_json):
+        if key in keys.unused and (quoted or not self.notation.is_json):
             return Ending.SURE
         if not inner.is_object:
             next_item = follows in "\"'<" or (spaced and follows in "-0123456789")

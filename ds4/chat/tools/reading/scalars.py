@@ -6,11 +6,9 @@ from collections.abc import Set
 
 import regex
 
-from ds4.chat.output.scanner import Reading, Scanner, Sink
-from ds4.chat.tools.reading.keys import Keys
+from ds4.chat.output.scanner import Reading, Sink
 from ds4.chat.tools.reading.markup import accept_similar
 from ds4.chat.tools.reading.nesting import Nesting
-from ds4.chat.tools.reading.notation import Notation
 from ds4.chat.tools.reading.strings import StringReader
 
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
@@ -18,8 +16,8 @@ _WORD = regex.compile(r"[\w.+-]{1,4096}")
 
 
 class ScalarReader:
-    def __init__(self, scanner: Scanner, notation: Notation, keys: Keys, nesting: Nesting) -> None:
-        self._scanner, self._notation, self._keys, self._nesting = scanner, notation, keys, nesting
+    def __init__(self, nesting: Nesting) -> None:
+        self._scanner, self._notation, self._nesting = nesting.scanner, nesting.notation, nesting
         self.saw_bare_text = False
 
     def is_next(self) -> Reading[bool]:
@@ -36,7 +34,7 @@ class ScalarReader:
             return
         if word := (yield from scanner.match(_WORD)):
             value = scalar_json(word[0])
-            for key in self._keys.unused:  # The comma before the next key may be missing.
+            for key in self._nesting.keys.unused:  # The comma before the next key may be missing.
                 if value is None and (value := scalar_json(word[0].removesuffix(key))):
                     scanner.seek(scanner.offset - len(key))
             if types and "string" not in types:
@@ -64,22 +62,16 @@ class ScalarReader:
 
     def _string(self, quote: str, sink: Sink, *, escapes: bool) -> Reading[bool]:
         scanner, start = self._scanner, self._scanner.offset
-
-        def reader(sink: Sink) -> StringReader:
-            return StringReader(
-                scanner, self._notation, self._nesting, quote, sink, escapes=escapes
-            )
-
         sink('"')
         if (yield from scanner.accept(quote)) and not (yield from self._nesting.ending()):
             # The opening quote is doubled, unless the string reads well with a quote in front.
             scanner.seek(start)
-            trial = reader(lambda _: None)
+            trial = StringReader(self._nesting, quote, lambda _: None, escapes=escapes)
             if scanner.may_reread:
                 yield from trial.read()
             start += 0 if trial.sure else len(quote)
         scanner.seek(start)
-        whole = yield from reader(sink).read()
+        whole = yield from StringReader(self._nesting, quote, sink, escapes=escapes).read()
         sink('"' if whole else "")
         return whole
 

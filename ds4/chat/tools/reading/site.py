@@ -7,7 +7,7 @@ import regex
 
 from ds4.chat.grammar.lark import Schema
 from ds4.chat.output.builder import MessageBuilder
-from ds4.chat.output.scanner import Reading, Scanner, Sink, result
+from ds4.chat.output.scanner import Reading, Scanner, result
 from ds4.chat.tools.reading.markup import accept_similar_spaced
 from ds4.chat.tools.reading.notation import Notation
 from ds4.chat.tools.reading.values import ValueReader
@@ -80,19 +80,18 @@ class CallSite:
         if opened:
             whole = yield from reader.read(opened, is_object=True)
         else:
-            whole = yield from read_object(self.scanner, notation, reader, write)
+            whole = yield from read_object(reader)
         if whole:
             self.builder.end_call()
         return started
 
 
-def read_object(
-    scanner: Scanner, notation: Notation, reader: ValueReader, sink: Sink
-) -> Reading[bool]:
+def read_object(reader: ValueReader) -> Reading[bool]:
     """Reads arguments that should be an object. False if a limit cut them or none are there.
 
     Models also leave out the opening brace, write the object as a string, or write nothing.
     """
+    scanner, notation, sink = reader.scanner, reader.notation, reader.sink
     yield from scanner.spaces()
     if (yield from scanner.accept("{")) or (
         yield from scanner.look(reader.keys.read())

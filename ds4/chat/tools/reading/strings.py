@@ -6,7 +6,7 @@ from functools import cache
 
 import regex
 
-from ds4.chat.output.scanner import Markers, Reading, Scanner, Sink
+from ds4.chat.output.scanner import Markers, Reading, Sink
 from ds4.chat.tools.reading.markup import OpenValue, accept_similar
 from ds4.chat.tools.reading.nesting import Ending, Nesting
 from ds4.chat.tools.reading.notation import Notation, escape
@@ -24,19 +24,10 @@ class StringReader:
     goes on after it, and it does not pair with an earlier quote inside the string.
     """
 
-    def __init__(
-        self,
-        scanner: Scanner,
-        notation: Notation,
-        nesting: Nesting,
-        quote: str,
-        sink: Sink,
-        *,
-        escapes: bool,
-    ) -> None:
-        self._scanner, self._notation, self._nesting = scanner, notation, nesting
+    def __init__(self, nesting: Nesting, quote: str, sink: Sink, *, escapes: bool) -> None:
+        self._scanner, self._notation, self._nesting = nesting.scanner, nesting.notation, nesting
         self._quote, self._escapes = quote, escapes
-        self._value = OpenValue(scanner, sink)
+        self._value = OpenValue(nesting.scanner, sink)
         self._quotes_inside = Counter[str]()
         self._in_inner_quotes = False
         self._saw_stray_backslash = False

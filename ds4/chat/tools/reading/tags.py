@@ -1,9 +1,8 @@
 """Reads a call whose arguments stand between tags, even if a tag is missing or misspelt."""
 
 import re
-from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import cached_property
+from typing import TYPE_CHECKING
 
 import regex
 
@@ -11,58 +10,23 @@ from ds4.chat.output.scanner import Markers, Reading
 from ds4.chat.tools.reading.bare_values import BareValue
 from ds4.chat.tools.reading.keys import properties
 from ds4.chat.tools.reading.markup import OpenValue, accept_similar, accept_similar_spaced, is_tag
-from ds4.chat.tools.reading.notation import Notation, escape
+from ds4.chat.tools.reading.notation import escape
 from ds4.chat.tools.reading.site import CallSite
+
+if TYPE_CHECKING:
+    from ds4.chat.tools.tagged import TaggedCalls
 
 SAYS_STRING, SAYS_OTHER = '" string="true">', '" string="false">'
 _BEFORE_NAME = ('name="', "name=", '"', "'", "=")
 _TAG_END = regex.compile(r"""["'=>\]]{1,4}""")
 _KEY = regex.compile(r"""[^"'<>=\n]{1,256}""")
 _TAG_LIMITS = Markers(">", "\n")
-_WORDS = re.compile(r"\w[\w.-]*")
+WORDS = re.compile(r"\w[\w.-]*")
 _ATTRIBUTE = re.compile(r"\w+=")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Tags:
-    """A `TaggedCalls` format's markup, without the whitespace around it."""
-
-    name_close: str
-    key_open: str
-    key_close: str
-    value_open: str
-    value_close: str
-    padding: str
-    gap: str
-    opening: tuple[str, ...]
-    closing: tuple[str, ...]
-    notation: Notation
-
-    @cached_property
-    def all(self) -> tuple[str, ...]:
-        inner = filter(is_tag, (self.key_close, self.value_open))
-        outer = filter(is_tag, (*self.closing, *self.opening))
-        return (self.value_close, self.key_open, *inner, *outer)
-
-    @cached_property
-    def signs(self) -> Markers:
-        """What a tag inside a value starts with, even if it has lost its first character."""
-        starts = {tag[0] for tag in self.all} | {self.value_close[1:]}
-        return Markers(*(lead + start for lead in (*self.leads, "") for start in starts))
-
-    @property
-    def leads(self) -> tuple[str, ...]:
-        """The whitespace before the next tag, if a value's closing tag is missing."""
-        return (self.padding + self.gap, self.padding, self.gap)
-
-    @cached_property
-    def words(self) -> list[str]:
-        """The words inside the tags around a key."""
-        return [*_WORDS.findall(f"{self.key_open} {self.key_close}"), "string", "true", "false"]
-
-
 class TagReader:
-    def __init__(self, tags: Tags, site: CallSite) -> None:
+    def __init__(self, tags: "TaggedCalls", site: CallSite) -> None:
         self._tags, self._site, self._scanner = tags, site, site.scanner
         self._keys: tuple[str, ...] = ()
         self._used: list[str] = []
@@ -109,7 +73,9 @@ class TagReader:
         yield from scanner.match(_TAG_END)
         if closed:
             return name
-        follows = yield from scanner.look(accept_similar_spaced(scanner, (*self._tags.all, "{")))
+        follows = yield from scanner.look(
+            accept_similar_spaced(scanner, (*self._tags.all_tags, "{"))
+        )
         known = name in site.builder.tools
         exact = follows not in (None, "{") and not self._tags.name_close
         return name if exact or (known and follows) else None
@@ -124,18 +90,18 @@ class TagReader:
                 return None
             if found := (yield from self._read_key()):
                 return found
-            if tag == tags.key_open or not (yield from self._skip_to_key()):
+            if tag == tags.key_tag or not (yield from self._skip_to_key()):
                 return None
 
     def _skip_to_key(self) -> Reading[bool]:
         """Skips stray punctuation before an argument, and shows stray words as text."""
         scanner, tags, start = self._scanner, self._tags, self._scanner.offset
-        stray, tag = yield from scanner.head(Markers(tags.key_open, *tags.closing, *tags.opening))
-        has_words = _WORDS.search(stray) is not None
+        stray, tag = yield from scanner.head(Markers(tags.key_tag, *tags.closing, *tags.opening))
+        has_words = WORDS.search(stray) is not None
         if (
             tag is None
             or not stray.strip()
-            or (has_words and (tag != tags.key_open or not self._used))
+            or (has_words and (tag != tags.key_tag or not self._used))
         ):
             scanner.seek(start)
             return False
@@ -156,30 +122,30 @@ class TagReader:
 
     def _well_formed_key(self) -> Reading[tuple[str, bool] | None]:
         scanner = self._scanner
-        key = (yield from scanner.accept(self._tags.key_open)) and (yield from scanner.match(_KEY))
+        key = (yield from scanner.accept(self._tags.key_tag)) and (yield from scanner.match(_KEY))
         end = key and (yield from scanner.accept(*self._key_ends))
         return (key[0].strip(), end == SAYS_STRING) if key and end else None
 
     def _key_among_markup(self) -> Reading[tuple[str, bool] | None]:
         """Reads up to a `>`, if the words there are one unused parameter and parts of tags."""
         scanner, tags = self._scanner, self._tags
-        if tags.key_open.endswith(">") and (yield from accept_similar(scanner, [tags.key_open])):
-            yield from scanner.accept(tags.key_open)
+        if tags.key_tag.endswith(">") and (yield from accept_similar(scanner, [tags.key_tag])):
+            yield from scanner.accept(tags.key_tag)
         text, end = yield from scanner.head(_TAG_LIMITS)
-        words = _WORDS.findall(_ATTRIBUTE.sub(" ", text))
+        words = WORDS.findall(_ATTRIBUTE.sub(" ", text))
         keys = [word for word in words if word in self._keys and word not in self._used]
         if end != ">" or len(keys) != 1 or tags.value_close[:-1] in text:
             return None
         if tags.value_open and text.endswith(tags.value_open[:-1]):
             words.pop()
-        is_markup = all(word in keys or get_close_matches(word, tags.words) for word in words)
+        is_markup = all(word in keys or get_close_matches(word, tags.key_words) for word in words)
         return (keys[0], "true" in words) if is_markup else None
 
     def _key_after_tag(self) -> Reading[tuple[str, bool] | None]:
         """Reads a key whose tags are misspelt. If the second is missing, the key must be listed."""
         scanner = self._scanner
-        opened = yield from accept_similar(scanner, [self._tags.key_open])
-        while (yield from scanner.accept(self._tags.key_open, *_BEFORE_NAME, " ")):
+        opened = yield from accept_similar(scanner, [self._tags.key_tag])
+        while (yield from scanner.accept(self._tags.key_tag, *_BEFORE_NAME, " ")):
             pass
         start = scanner.offset
         key = yield from scanner.match(_KEY)
@@ -204,7 +170,7 @@ class TagReader:
         stray = yield from scanner.match(_TAG_END)
         if stray and not (yield from scanner.look(scanner.accept(tags.padding))):
             scanner.seek(start)
-        repeats = [tags.key_close, tags.key_open + key + tags.key_close] if tags.key_close else []
+        repeats = [tags.key_close, tags.key_tag + key + tags.key_close] if tags.key_close else []
         while (yield from scanner.accept_spaced(*filter(is_tag, repeats))):
             pass
         if tags.value_open and (yield from accept_similar_spaced(scanner, [tags.value_open])):
@@ -224,7 +190,7 @@ class TagReader:
             scanner.seek(start)
             lead = (yield from scanner.accept(*tags.leads)) or ""
             before = scanner.offset
-            tag = yield from accept_similar(scanner, tags.all)
+            tag = yield from accept_similar(scanner, tags.all_tags)
             after, exact = scanner.offset, scanner.text(before) == tag
             if tag == tags.value_close:
                 value.write(lead.removesuffix(tags.padding))
@@ -235,7 +201,7 @@ class TagReader:
                 elif follows or (exact and not nested):
                     value.may_end(after, despite_cut=follows == "text" and exact and not nested)
                 nested -= exact and nested > 0
-            elif tag == tags.key_open:
+            elif tag == tags.key_tag:
                 scanner.seek(before)
                 found = yield from scanner.look(self._read_key())
                 unused = found and found[0] not in self._used and found[0] in (self._keys or found)
@@ -260,14 +226,14 @@ class TagReader:
     def _after_value(self) -> Reading[str | None]:
         """What follows: the rest of the "call", its end and then "text", or neither."""
         scanner, tags, closed = self._scanner, self._tags, False
-        while not (yield from scanner.accept_end(*tags.all)):
+        while not (yield from scanner.accept_end(*tags.all_tags)):
             if closed and (yield from scanner.accept_spaced(*self._site.turn_ends)):
                 break
             tag = yield from scanner.look(self._tag())
             if tag is None and not closed and (yield from self._read_key()):
                 break
             yield from self._tag()
-            if tag in tags.opening or (tag == tags.key_open and not closed):
+            if tag in tags.opening or (tag == tags.key_tag and not closed):
                 return "call"
             if tag not in tags.closing and (closed or tag != tags.value_close):
                 return "text" if closed else None
@@ -275,11 +241,11 @@ class TagReader:
         return "call"
 
     def _call_ends(self) -> Reading[bool]:
-        ends = yield from self._scanner.accept_end(*self._tags.all)
+        ends = yield from self._scanner.accept_end(*self._tags.all_tags)
         return ends or (yield from self._tag()) in (*self._tags.closing, *self._tags.opening)
 
     def _closing_tag(self) -> Reading[bool]:
         return (yield from self._tag()) in self._tags.closing
 
     def _tag(self) -> Reading[str | None]:
-        return (yield from accept_similar_spaced(self._scanner, self._tags.all))
+        return (yield from accept_similar_spaced(self._scanner, self._tags.all_tags))

@@ -34,11 +34,11 @@ class ValueReader:
         parameters: Schema | None = None,
         next_calls: Sequence[str] = (),
     ) -> None:
-        self._scanner, self._notation, self._sink = scanner, notation, sink
+        self.scanner, self.notation, self.sink = scanner, notation, sink
         self.keys = Keys(scanner, notation, parameters or {})
         self._nesting = Nesting(scanner, notation, self.keys, next_calls)
         self._open = self._nesting.open
-        self.scalars = ScalarReader(scanner, notation, self.keys, self._nesting)
+        self.scalars = ScalarReader(self._nesting)
         self._unsent = ""
         """The opening bracket, until a value shows that the text is what it seems."""
         self._braces_counted = False
@@ -48,7 +48,7 @@ class ValueReader:
 
         Stops before text that cannot be part of the value, and closes what is open.
         """
-        scanner, outside = self._scanner, len(self._open)
+        scanner, outside = self.scanner, len(self._open)
         self._open.append(Container(_CLOSERS[opener], is_object))
         self._unsent = "{" if is_object else "["
         while len(self._open) > outside:
@@ -81,18 +81,18 @@ class ValueReader:
 
     def _emit(self, text: str) -> None:
         text, self._unsent = self._unsent + text, ""
-        self._sink(text)
+        self.sink(text)
 
     def _spacing(self, written: str, usual: str) -> str:
         """Punctuation as the model spaced it, if that is valid JSON."""
-        is_valid = self._notation.is_json and written.strip(_JSON_SPACE) == usual.strip()
+        is_valid = self.notation.is_json and written.strip(_JSON_SPACE) == usual.strip()
         return written if is_valid else usual
 
     def _pop(self, gap: str) -> None:
         self._emit(self._spacing(gap, "") + ("}" if self._open.pop().is_object else "]"))
 
     def _skip_separators(self) -> Reading[None]:
-        scanner = self._scanner
+        scanner = self.scanner
         yield from scanner.spaces()
         while mark := (yield from scanner.accept(",", ";", ":", "=", "// ", "# ")):
             if len(mark) > 1:  # A comment runs to the end of its line.
@@ -101,10 +101,10 @@ class ValueReader:
 
     def _close(self, gap: str) -> Reading[None]:
         """Reads a closing bracket, which is a stray one if the same object goes on after it."""
-        scanner, keys, inner = self._scanner, self.keys, self._open[-1]
+        scanner, keys, inner = self.scanner, self.keys, self._open[-1]
         fits, outermost = scanner.take(1) == inner.closer, len(self._open) == 1
         if inner.is_object and (outermost or not fits):
-            start, outer_keys = scanner.offset, self._notation.outer_keys
+            start, outer_keys = scanner.offset, self.notation.outer_keys
             between = yield from scanner.match(PUNCTUATION)
             key, _ = yield from keys.peek()
             if key and key not in keys.used and key not in outer_keys:
@@ -122,7 +122,7 @@ class ValueReader:
         lead = self._spacing(gap, "" if inner.empty else ", ")
         if inner.is_object:
             doubled = inner.empty and not inner.has_keywords
-            if doubled and (yield from self._scanner.accept("{")):
+            if doubled and (yield from self.scanner.accept("{")):
                 return True
             return (yield from self._member(lead))
         key, quoted = yield from self.keys.peek()
@@ -132,7 +132,7 @@ class ValueReader:
         return (yield from self._value(lead, frozenset()))
 
     def _member(self, lead: str) -> Reading[bool]:
-        scanner, keys, inner = self._scanner, self.keys, self._open[-1]
+        scanner, keys, inner = self.scanner, self.keys, self._open[-1]
         start, outermost = scanner.offset, len(self._open) == 1
         key = yield from keys.read(keyword=inner.has_keywords)
         if key is None and outermost and not scanner.ran_out:
@@ -145,7 +145,7 @@ class ValueReader:
             return True
         yield from keys.skip_colons()
         written = scanner.text(start)
-        exact = self._notation.is_json and JSON_KEY.match(written)
+        exact = self.notation.is_json and JSON_KEY.match(written)
         if not exact or written[exact.end() :].strip(_JSON_SPACE):
             written = f'"{escape(key)}": '
         no_value = (yield from scanner.peek()) in ",}])" or (yield from self._nesting.markup())
@@ -159,7 +159,7 @@ class ValueReader:
 
     def _implied_key(self) -> Reading[str | None]:
         """The parameter for a value with no key: Python's next, or the only one of its type."""
-        keys, first = self.keys, (yield from self._scanner.peek())
+        keys, first = self.keys, (yield from self.scanner.peek())
         if not keys.unused or not (first in "[{" or (yield from self.scalars.is_next())):
             return None
         if self._open[-1].has_keywords:
@@ -172,7 +172,7 @@ class ValueReader:
 
     def _belongs_outside(self, key: str, start: int) -> Reading[bool]:
         """Whether a key belongs to the object around this one, whose closing brace is missing."""
-        scanner, keys, end = self._scanner, self.keys, self._scanner.offset
+        scanner, keys, end = self.scanner, self.keys, self.scanner.offset
         if len(self._open) == 1:
             if not keys.is_call_id(key) or not scanner.may_reread:
                 return False
@@ -200,12 +200,12 @@ class ValueReader:
         # A comma after the brackets means that a list of calls is still open.
         return (
             not (goes_on or scanner.ran_out)
-            and closers + (mark == ",") <= self._notation.outer_brackets
+            and closers + (mark == ",") <= self.notation.outer_brackets
         )
 
     def _value(self, lead: str, types: Set[str]) -> Reading[bool]:
         """Writes `lead`, and a value or its opening bracket. False if there is no value."""
-        scanner, inner, start = self._scanner, self._open[-1], self._scanner.offset
+        scanner, inner, start = self.scanner, self._open[-1], self.scanner.offset
         inner.empty = False
         self._emit(lead)
         opener = yield from scanner.accept(*_CLOSERS)
@@ -228,7 +228,7 @@ class ValueReader:
         parts: list[str] = []
         self._open.append(Container("]", is_object=False, empty=False))
         yield from self.scalars.read(parts.append, frozenset())
-        if (yield from self._scanner.look(self._array_goes_on())):
+        if (yield from self.scanner.look(self._array_goes_on())):
             self._emit("[")
         else:
             self._open.pop()
@@ -239,21 +239,21 @@ class ValueReader:
         items = self.keys.current_schema.get("items")
         if not isinstance(items, Mapping) or items.get("type", "array") == "array":
             return False
-        if not (yield from self._scanner.accept("[")):
+        if not (yield from self.scanner.accept("[")):
             return False
         yield from self._skim("[")
-        return not (yield from self._array_goes_on()) and not self._scanner.ran_out
+        return not (yield from self._array_goes_on()) and not self.scanner.ran_out
 
     def _array_goes_on(self) -> Reading[bool]:
-        mark = yield from self._scanner.accept_spaced("]", ",")
-        yield from self._scanner.spaces()
-        closes = (yield from self._scanner.peek()) in "})"
+        mark = yield from self.scanner.accept_spaced("]", ",")
+        yield from self.scanner.spaces()
+        closes = (yield from self.scanner.peek()) in "})"
         key, _ = yield from self.keys.peek()
-        ends = closes or key or (yield from self._scanner.match(JSON_KEY))
+        ends = closes or key or (yield from self.scanner.match(JSON_KEY))
         return mark == "]" or (mark == "," and not ends)
 
     def _skim(self, opener: str) -> Reading[None]:
         """Reads the rest of a nested object or array, and writes nothing."""
-        reader = ValueReader(self._scanner, self._notation)
+        reader = ValueReader(self.scanner, self.notation)
         reader._open.append(Container("}", is_object=True))
         yield from reader.read(opener, is_object=opener == "{")
