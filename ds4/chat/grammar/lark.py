@@ -1,7 +1,7 @@
 """Writes grammars in llguidance's Lark dialect."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +51,16 @@ class Grammar:
     def rule(self, expression: str) -> str:
         return self.define(f"r{len(self._definitions)}", expression)
 
+    def separated(self, members: Sequence[tuple[str, bool]], separator: str) -> str:
+        """A rule for members in order, each given as its expression and whether it is required."""
+        # Going back from the last member, `first` is the rule for the rest if none came before,
+        # and `later` the rule for it if one did, so that a separator is needed.
+        first = later = '""'
+        for member, required in reversed(members):
+            first = self.rule(f"{member} {later}{'' if required else f' | {first}'}")
+            later = self.rule(f"({quote(separator)} {member}){'' if required else '?'} {later}")
+        return first
+
     def lexeme(self, expression: str) -> str:
         """Defines a terminal. Unlike a rule, its expression may use & and ~."""
         return self.define(f"T{len(self._definitions)}", expression)
@@ -63,9 +73,8 @@ class Grammar:
     def json(self, schema: Schema) -> str:
         if isinstance(slot := schema.get("slot"), Slot):
             return self.rule(f"{_QUOTE} {self.slot(slot, None)}")
-        if _holds_slot(
-            schema
-        ):  # llguidance's JSON has no place for a slot, so this is spelled out.
+        # llguidance's JSON has no place for a slot, so an object around one is spelled out.
+        if _holds_slot(schema):
             members = (
                 f"{quote(json.dumps(key))} /: ?/ {self.json(value)}"
                 for key, value in schema["properties"].items()
@@ -82,12 +91,25 @@ class Grammar:
         return "\n".join([_OPTIONS, f"start: {start}", *lines])
 
 
+def properties(schema: Schema) -> Mapping[str, object]:
+    """Empty if the schema lists none, or not as an object."""
+    found = schema.get("properties")
+    return found if isinstance(found, Mapping) else {}
+
+
 def _holds_slot(schema: object) -> bool:
     if not isinstance(schema, Mapping):
         return False
-    properties = schema.get("properties")
-    members = properties.values() if isinstance(properties, Mapping) else ()
-    return isinstance(schema.get("slot"), Slot) or any(map(_holds_slot, members))
+    return isinstance(schema.get("slot"), Slot) or any(
+        map(_holds_slot, properties(schema).values())
+    )
+
+
+def any_of(options: Sequence[str]) -> str:
+    """An expression for the alternatives of a value. Raises SchemaError if there are none."""
+    if not any(options):
+        raise SchemaError("enum or anyOf allows no value")
+    return " | ".join(filter(None, options))
 
 
 def input_text(given: InputGrammar) -> str:

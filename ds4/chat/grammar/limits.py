@@ -6,7 +6,7 @@ At these limits it takes a few seconds.
 
 from collections.abc import Mapping
 
-from ds4.chat.grammar.lark import SchemaError
+from ds4.chat.grammar.lark import SchemaError, properties
 from ds4.chat.grammar.simplify import subschemas
 
 MAX_SUBSCHEMAS = 10_000
@@ -52,8 +52,6 @@ def check_grammar_length(lark: str) -> None:
 
 
 def _optional_properties(node: Mapping[str, object]) -> int:
-    properties, required = node.get("properties"), node.get("required")
-    if not isinstance(properties, Mapping):
-        return 0
+    required = node.get("required")
     names = map(str, required) if isinstance(required, list) else ()
-    return len(properties.keys() - names)
+    return len(properties(node).keys() - names)

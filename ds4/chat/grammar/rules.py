@@ -12,7 +12,7 @@ from ds4.chat.grammar.constraint import Rules
 from ds4.chat.grammar.inputs import InputRule
 from ds4.chat.grammar.lark import Grammar, Schema, SchemaError, Slot, input_text, quote
 from ds4.chat.grammar.limits import GrammarBudget, check_grammar_length
-from ds4.chat.grammar.masks import Mask, token_mask
+from ds4.chat.grammar.masks import token_mask
 from ds4.chat.grammar.simplify import candidates
 from ds4.chat.output.markers import reply_markers
 from ds4.chat.output.stops import StopIds
@@ -97,7 +97,7 @@ class RuleMaker:
             answer=answer,
             calls=calls,
             inputs=tuple(inputs),
-            elsewhere=self._all_but(banned) if banned else None,
+            elsewhere=token_mask(banned, self._vocabulary, inverted=True) if banned else None,
         )
 
     def _whole_reply(
@@ -158,9 +158,6 @@ class RuleMaker:
             message = f"unsupported {what} in the tool {tool.name!r}: {error}"
             raise RequestError(message, "tools") from None
 
-    def _all_but(self, banned: Iterable[int]) -> Mask:
-        return token_mask(banned, self._vocabulary, inverted=True)
-
 
 def _first_enforceable(
     schemas: Iterable[Schema], build: Callable[[Grammar, Schema], str]
@@ -168,7 +165,6 @@ def _first_enforceable(
     """The first schema for which `build` makes a valid rule. Else raises the last one's error."""
     failure = SchemaError("there is no schema")
     for schema in schemas:
-        check_cancelled()
         check_cancelled()
         try:
             trial = Grammar()

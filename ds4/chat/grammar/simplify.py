@@ -75,7 +75,6 @@ def _each_node(schema: Any, rewrite: Callable[[Node], None]) -> Any:
         return [_each_node(item, rewrite) for item in schema]
     if not isinstance(schema, Mapping):
         return schema
-    check_cancelled()
     node = dict(schema)
     for key, value in schema.items():
         if key in _HOLD_SCHEMAS:

@@ -83,7 +83,7 @@ class CallFormat(ABC):
 
     def history_id(self, id: str, name: str, ordinal: int) -> str:
         """The id of a conversation's call, as the template wants it."""
-        return re.sub("[^a-zA-Z0-9]", "", id)[-9:].rjust(9, "0") if self.short_ids else id
+        return short_id(id) if self.short_ids else id
 
     def calls_start(self, text: str, start: int, end: int) -> int:
         """Where the calls that reach `end` begin in a prompt, or -1."""
@@ -153,3 +153,7 @@ class CallFormat(ABC):
             else:
                 end, opened, closed = scanner.offset, False, closed or piece in self.closing[-1:]
         return scanner.offset, False
+
+
+def short_id(id: str) -> str:
+    return re.sub("[^a-zA-Z0-9]", "", id)[-9:].rjust(9, "0")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ds4.chat.grammar.lark import Grammar, Schema, SchemaError, quote
+from ds4.chat.grammar.lark import Grammar, Schema, any_of, quote
 from ds4.chat.output.scanner import Reading
 from ds4.chat.tools import schemas
 from ds4.chat.tools.base import CallFormat
@@ -54,9 +54,7 @@ class _Values:
         if key not in self._rules:
             name = self._rules[key] = self._grammar.reserve()
             options = [self._branch(each) for each in schemas.branches(schema, self._root)]
-            if not any(options):
-                raise SchemaError("enum or anyOf allows no value")
-            self._grammar.define(name, " | ".join(filter(None, options)))
+            self._grammar.define(name, any_of(options))
         return self._rules[key]
 
     def _branch(self, branch: Schema) -> str:
@@ -91,12 +89,9 @@ class _Values:
         if not members and others is not False:
             member = f'/[a-zA-Z_][a-zA-Z0-9_.-]{{0,63}}/ ":" {self.rule(others)}'
             return f'"{{" ({member} ("," {member})*)? "}}"'
-        # The rules are built from the last member back. The template sorts keys, so the
-        # model does too.
-        opening = following = '""'
-        for key, schema, required in sorted(members, key=lambda each: each[0].lower())[::-1]:
-            member = f"{quote(key + ':')} {self.rule(schema)}"
-            skipped = "" if required else f" | {opening}"
-            opening = self._grammar.rule(f"{member} {following}{skipped}")
-            following = self._grammar.rule(f'("," {member}){"" if required else "?"} {following}')
-        return f'"{{" {opening} "}}"'
+        # The template sorts keys, so the model does too.
+        written = [
+            (f"{quote(key + ':')} {self.rule(schema)}", required)
+            for key, schema, required in sorted(members, key=lambda each: each[0].lower())
+        ]
+        return f'"{{" {self._grammar.separated(written, ",")} "}}"'

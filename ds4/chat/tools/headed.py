@@ -11,7 +11,7 @@ import regex
 
 from ds4.chat.grammar.lark import Grammar, Schema, quote
 from ds4.chat.output.scanner import Reading
-from ds4.chat.tools.base import CallFormat
+from ds4.chat.tools.base import CallFormat, short_id
 from ds4.chat.tools.reading.markup import accept_similar_spaced, is_tag, pieces
 from ds4.chat.tools.reading.notation import Notation
 from ds4.chat.tools.reading.site import CallSite
@@ -91,9 +91,7 @@ class MistralCalls(HeadedCalls):
     """Ids are nine letters or digits. If the model writes an id, the client's id ends with it."""
 
     id_marker: str = ""
-
-    def history_id(self, id: str, name: str, ordinal: int) -> str:
-        return _nine_characters(id)
+    short_ids: bool = True
 
     def _write_head(self, name: str, id: str) -> str:
         return name + (self.id_marker + id if self.id_marker else "")
@@ -112,7 +110,7 @@ class MistralCalls(HeadedCalls):
             name, id = name[:-9], name[-9:]
         while (yield from accept_similar_spaced(site.scanner, ["[CALL_ID]"])):
             id = yield from site.word()
-        return name, _nine_characters(id) if id else ""
+        return name, short_id(id) if id else ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,7 +164,3 @@ class HarmonyCalls(HeadedCalls):
 
     def calls_rule(self, grammar: Grammar, calls: Sequence[str], *, single: bool) -> str:
         return grammar.rule(" | ".join(calls))
-
-
-def _nine_characters(id: str) -> str:
-    return re.sub("[^a-zA-Z0-9]", "", id)[-9:].rjust(9, "0")

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from ds4.chat.grammar.lark import Grammar, Schema
+from ds4.chat.grammar.lark import Grammar, Schema, properties
 from ds4.chat.output.scanner import Markers, Reading
 from ds4.chat.tokenizer import CallParser
 from ds4.chat.tools.base import CallFormat
 from ds4.chat.tools.reading.bare_values import BareValue
-from ds4.chat.tools.reading.keys import properties
 from ds4.chat.tools.reading.notation import escape
 from ds4.chat.tools.reading.site import CallSite
 from ds4.chat.tools.schemas import parameter_types

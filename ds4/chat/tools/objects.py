@@ -6,10 +6,9 @@ from functools import cached_property
 
 import regex
 
-from ds4.chat.grammar.lark import Grammar, Schema, quote
+from ds4.chat.grammar.lark import Grammar, Schema, properties, quote
 from ds4.chat.output.scanner import Reading, Sink
 from ds4.chat.tools.base import CallFormat
-from ds4.chat.tools.reading.keys import properties
 from ds4.chat.tools.reading.notation import Notation
 from ds4.chat.tools.reading.site import CallSite, read_object
 from ds4.chat.tools.reading.values import ValueReader

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ds4.chat.grammar.lark import Grammar, Schema, SchemaError, quote
+from ds4.chat.grammar.lark import Grammar, Schema, any_of, quote
 from ds4.chat.output.scanner import Reading
 from ds4.chat.tools import schemas
 from ds4.chat.tools.base import CallFormat
@@ -49,14 +49,11 @@ class PythonCalls(CallFormat):
         return grammar.rule(f'{quote(f"{name}{self.after_name}(")} ({" | ".join(options)}) ")"')
 
     def _arguments_rule(self, grammar: Grammar, branch: Schema, root: Schema) -> str:
-        # Going back from the last argument, `first` is the rule for the rest if none came before,
-        # and `later` the rule for it if one did, so that a comma is needed.
-        first = later = '""'
-        for key, schema, required in reversed(schemas.members(branch)):
-            argument = f"{quote(key + '=')} {self._value_rule(grammar, schema, root)}"
-            first = grammar.rule(f"{argument} {later}{'' if required else f' | {first}'}")
-            later = grammar.rule(f'(", " {argument}){"" if required else "?"} {later}')
-        return first
+        arguments = [
+            (f"{quote(key + '=')} {self._value_rule(grammar, schema, root)}", required)
+            for key, schema, required in schemas.members(branch)
+        ]
+        return grammar.separated(arguments, ", ")
 
     def _value_rule(self, grammar: Grammar, schema: object, root: Schema) -> str:
         """Values are JSON, except that a constant at the top has Python's spelling."""
@@ -69,6 +66,4 @@ class PythonCalls(CallFormat):
                 options.append(grammar.json(schemas.rooted(branch, root)))
                 values = [] if branch else [True, False, None]
             options += [quote(self.notation.write(value)) for value in values]
-        if not options:
-            raise SchemaError("enum or anyOf allows no value")
-        return grammar.rule(" | ".join(options))
+        return grammar.rule(any_of(options))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from ds4.chat.grammar.lark import Grammar, Schema, SchemaError, Slot, quote, regex
+from ds4.chat.grammar.lark import Grammar, Schema, SchemaError, Slot, properties, quote, regex
 
 _JSON_TYPES = {
     str: "string",
@@ -96,9 +96,8 @@ def parameter_types(parameters: Schema, key: str) -> frozenset[str]:
     types: set[object] = set()
     try:
         for whole in branches(parameters, parameters):
-            properties = whole.get("properties")
-            if isinstance(properties, Mapping) and key in properties:
-                for branch in branches(properties[key], parameters):
+            if key in properties(whole):
+                for branch in branches(properties(whole)[key], parameters):
                     if isinstance(kind := branch.get("type"), str):
                         types.add(kind)
                     else:
@@ -122,14 +121,14 @@ def listed_values(branch: Schema) -> list[Any] | None:
 def members(branch: Schema) -> list[tuple[str, object, bool]]:
     """Each property's name, its schema, and whether it is required."""
     refuse_others(branch)
-    properties, required = branch.get("properties", {}), branch.get("required", [])
-    if not isinstance(properties, Mapping):
+    listed, required = branch.get("properties", {}), branch.get("required", [])
+    if not isinstance(listed, Mapping):
         raise SchemaError("properties must be an object")
     if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
         raise SchemaError("required must be a list of names")
-    keys = dict.fromkeys([*properties, *required])
+    keys = dict.fromkeys([*listed, *required])
     others = branch.get("additionalProperties", {})
-    return [(key, properties.get(key, others), key in required) for key in keys]
+    return [(key, listed.get(key, others), key in required) for key in keys]
 
 
 def refuse_others(branch: Schema, *handled: str) -> None:

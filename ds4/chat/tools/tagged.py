@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from ds4.chat.grammar.lark import Grammar, Schema, SchemaError, quote
+from ds4.chat.grammar.lark import Grammar, Schema, any_of, quote
 from ds4.chat.output.scanner import Markers, Reading
 from ds4.chat.tools import schemas
 from ds4.chat.tools.base import CallFormat
@@ -118,6 +118,4 @@ class TaggedCalls(CallFormat):
                 options.append(f"{string} {schemas.raw_string_rule(grammar, branch, end)}")
             if branch.get("type", "" if self.key_close else "any") not in ("", "string"):
                 options.append(f"{other} {grammar.json(schemas.rooted(branch, root))} {quote(end)}")
-        if not options:
-            raise SchemaError("enum or anyOf allows no value")
-        return grammar.rule(f"({' | '.join(options)}) {quote(self.gap)}")
+        return grammar.rule(f"({any_of(options)}) {quote(self.gap)}")

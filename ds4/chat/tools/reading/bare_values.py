@@ -3,9 +3,8 @@
 import json
 from collections.abc import Set
 
-from ds4.chat.grammar.lark import Schema
+from ds4.chat.grammar.lark import Schema, properties
 from ds4.chat.output.scanner import Scanner, Sink, result
-from ds4.chat.tools.reading.keys import properties
 from ds4.chat.tools.reading.notation import Notation, escape
 from ds4.chat.tools.reading.scalars import scalar_json
 from ds4.chat.tools.reading.values import ValueReader

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from ds4.chat.grammar.lark import Schema
+from ds4.chat.grammar.lark import Schema, properties
 from ds4.chat.output.scanner import Reading, Scanner
 from ds4.chat.tools.reading.notation import JSON_KEY, SPACED_KEY, Notation
 
@@ -70,8 +70,3 @@ class Keys:
         """The well-formed key that comes next, if one does, and whether it is quoted."""
         found = yield from self._scanner.look(self._scanner.match(self._notation.key))
         return (found[1], found.start(1) > 0) if found else (None, False)
-
-
-def properties(schema: Schema) -> Mapping[str, object]:
-    found = schema.get("properties")
-    return found if isinstance(found, Mapping) else {}

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import regex
 
+from ds4.chat.grammar.lark import properties
 from ds4.chat.output.scanner import Markers, Reading
 from ds4.chat.tools.reading.bare_values import BareValue
-from ds4.chat.tools.reading.keys import properties
 from ds4.chat.tools.reading.markup import OpenValue, accept_similar, accept_similar_spaced, is_tag
 from ds4.chat.tools.reading.notation import escape
 from ds4.chat.tools.reading.site import CallSite

@@ -7,10 +7,10 @@ that has reached the client cannot be taken back.
 import json
 from collections.abc import Mapping, Sequence, Set
 
-from ds4.chat.grammar.lark import Schema
+from ds4.chat.grammar.lark import Schema, properties
 from ds4.chat.output.scanner import Markers, Reading, Scanner, Sink
 from ds4.chat.tools import schemas
-from ds4.chat.tools.reading.keys import Keys, properties
+from ds4.chat.tools.reading.keys import Keys
 from ds4.chat.tools.reading.nesting import PUNCTUATION, Container, Nesting
 from ds4.chat.tools.reading.notation import JSON_KEY, Notation, escape
 from ds4.chat.tools.reading.scalars import ScalarReader
