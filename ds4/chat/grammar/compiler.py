@@ -1,11 +1,10 @@
 """Compiles grammars against one model's vocabulary, and keeps the recent ones."""
 
 import threading
-from contextlib import suppress
 from functools import cache
 from operator import itemgetter
 
-from cachetools import LRUCache
+from cachetools import LRUCache, cached
 from llguidance import LLMatcher, LLParserLimits
 
 from ds4.cancellation import check_cancelled
@@ -30,7 +29,8 @@ class Compiler:
         self._tokenizer, self._escaper, self._stops, self._size = tokenizer, escaper, stops, size
         self._lock = threading.Lock()
         self._vocabulary: Vocabulary | None = None
-        self._recent = LRUCache[str, tuple[LLMatcher, int]](_KEPT_CHARACTERS, itemgetter(1))
+        recent = LRUCache[object, tuple[LLMatcher, int]](_KEPT_CHARACTERS, itemgetter(1))
+        self._compiled = cached(recent, lock=threading.Lock())(self._compile)
         self.spelling = cache(self._spelling)
         """Takes the marker that ends a raw string, or None for a JSON string."""
 
@@ -48,26 +48,19 @@ class Compiler:
 
     def compile(self, lark: str) -> LLMatcher:
         """Gives a shared matcher, which the caller must copy before use. Raises SchemaError."""
-        with self._lock:
-            if lark in self._recent:
-                return self._recent[lark][0]
-        matcher = self._compile(lark)
-        check_cancelled()  # A grammar that nobody waited for must not fill the cache.
-        # With a floor under each size, the limit on the total also limits the count.
-        size = max(len(lark), _KEPT_CHARACTERS // _KEPT_GRAMMARS)
-        with self._lock, suppress(ValueError):  # It may be larger than the whole cache.
-            self._recent[lark] = matcher, size
-        return matcher
+        return self._compiled(lark)[0]
 
-    def _compile(self, lark: str) -> LLMatcher:
-        check_cancelled()
+    def _compile(self, lark: str) -> tuple[LLMatcher, int]:
+        """Returns the matcher, and the size that it counts as among the recent grammars."""
         check_grammar_length(lark)
         check_cancelled()
         limits = LLParserLimits(max_items_in_row=MAX_ITEMS_IN_ROW, verbose_errors=False)
         matcher = LLMatcher(self.vocabulary().trie, lark, log_level=0, limits=limits)
         if matcher.is_error():
             raise schema_error(matcher.get_error())
-        return matcher
+        check_cancelled()  # A grammar that nobody waited for must not fill the cache.
+        # With a floor under each size, the limit on the total also limits the count.
+        return matcher, max(len(lark), _KEPT_CHARACTERS // _KEPT_GRAMMARS)
 
     def _spelling(self, end: str | None) -> Spelling:
         vocabulary = self.vocabulary()
@@ -78,8 +71,7 @@ class Compiler:
 
 
 def schema_error(report: str) -> SchemaError:
-    """Keeps the cause from cachetools import LRUCache
-    from llguidance's report, which goes on with an excerpt of the grammar."""
+    """Keeps the cause from llguidance's report, which goes on with an excerpt of the grammar."""
     first, *rest = report.splitlines()
     details = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
     return SchemaError(" ".join([first.rpartition("compile JSON schema: ")[2], *details[:1]]))
