@@ -2,10 +2,13 @@
 
 import re
 from collections import defaultdict
+from typing import Any
 
 import mlx.core as mx
 from mlx import nn
 from mlx_lm.models.switch_layers import SwitchLinear
+
+from ds4.model.patching import intercept
 
 Weights = dict[str, mx.array]
 
@@ -29,13 +32,6 @@ def stack_experts(weights: Weights, count: int | None = None) -> Weights:
     return stacked
 
 
-class WideSwitchLinear(SwitchLinear):
-    def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
-        # A float32 output would make all later layers and their caches float32 too.
-        output: mx.array = super().__call__(x, indices, sorted_indices)  # type: ignore[no-untyped-call]
-        return output.astype(x.dtype)
-
-
 def widen_experts(model: nn.Module) -> bool:
     """On a CPU, MLX multiplies unquantized experts only in float32. True if any were converted."""
     narrow = [
@@ -47,5 +43,10 @@ def widen_experts(model: nn.Module) -> bool:
     ]
     for module in narrow:
         module.weight = module.weight.astype(mx.float32)
-        module.__class__ = WideSwitchLinear
+        intercept(module, _keep_input_type)
     return bool(narrow)
+
+
+def _keep_input_type(stock: Any, module: Any, x: mx.array, *args: Any, **kwargs: Any) -> Any:
+    """A float32 output would make all later layers and their caches float32 too."""
+    return stock(module, x, *args, **kwargs).astype(x.dtype)

@@ -126,7 +126,10 @@ class SequenceCache:
             return Mark(position, ())
         if position == 0:
             return self.sound_mark(0)
-        return self.marks[position] if position in self.marks else self._mark_at_end(position)
+        if position in self.marks:
+            return self.marks[position]
+        assert position == self.length, "a stateful cache resumes only at a mark or at its end"
+        return self.mark()
 
     def sound_mark(self, limit: int) -> Mark:
         """The furthest mark up to `limit` that does not rely on the live state."""
@@ -176,10 +179,6 @@ class SequenceCache:
 
     def _stacked_arrays(self) -> list[mx.array]:
         return list(arrays_in(self.recurrent.stack.layers)) if self.recurrent.stack else []
-
-    def _mark_at_end(self, position: int) -> Mark:
-        assert position == self.length, "a stateful cache resumes only at a mark or at its end"
-        return self.mark()
 
 
 def _leaves(caches: Sequence[Any]) -> Iterator[Any]:

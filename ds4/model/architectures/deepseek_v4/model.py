@@ -66,31 +66,19 @@ class Trunk(PipelineMixin, Module):
         layout = _layout(tokens, cache[0])
         caches = [entry.caches if isinstance(entry, LayerView) else [entry] for entry in cache]
         streams = mx.repeat(self.embed_tokens(tokens)[:, :, None], self.args.hc_mult, axis=2)
-        if self.stages is None:
-            hidden = self.hc_head(self._run_layers(streams, tokens, layout, caches))
-        else:
-            hidden = self._run_stage(streams, tokens, layout, caches)
-        normed: mx.array = self.norm(hidden)
-        return normed
-
-    def _run_layers(
-        self, streams: mx.array, tokens: mx.array, layout: Layout, caches: Sequence[Any]
-    ) -> mx.array:
-        for layer, own in zip(self.pipeline_layers, caches, strict=True):
-            streams = layer(streams, tokens, layout, own)
-        return streams
-
-    def _run_stage(
-        self, streams: mx.array, tokens: mx.array, layout: Layout, caches: Sequence[Any]
-    ) -> mx.array:
         rank, group = self.pipeline_rank, self.stages
+        # The collectives are lazy. The cluster's Lockstep runs them, in one order on every rank.
         if rank < self.pipeline_size - 1:
             streams = mx.distributed.recv_like(streams, rank + 1, group=group)
-        streams = self._run_layers(streams, tokens, layout, caches)
+        for layer, own in zip(self.pipeline_layers, caches, strict=True):
+            streams = layer(streams, tokens, layout, own)
         if rank > 0:
             streams = mx.distributed.send(streams, rank - 1, group=group)
-        # These are lazy. The cluster's Lockstep runs them, in the same order on every rank.
-        return mx.distributed.all_gather(self.hc_head(streams), group=group)[: tokens.shape[0]]
+        hidden = self.hc_head(streams)
+        if group is not None:
+            hidden = mx.distributed.all_gather(hidden, group=group)[: tokens.shape[0]]
+        normed: mx.array = self.norm(hidden)
+        return normed
 
 
 class Model(Module):

@@ -14,8 +14,7 @@ from mlx.nn.layers.embedding import Embedding
 from mlx.nn.layers.linear import Linear
 from mlx.nn.layers.normalization import RMSNorm
 from mlx_lm.models.cache import KVCache
-from mlx_lm.models.qwen3 import MLP
-from mlx_lm.models.rope_utils import initialize_rope
+from mlx_lm.models.qwen3 import MLP, Attention
 
 from ds4.model.architectures.heads.dflash_config import DFlashConfig
 from ds4.model.architectures.heads.head import append, keys_and_values, scratch
@@ -108,24 +107,15 @@ class _Layer(Module):
         return block + self.mlp_conv(self.mlp, self.post_attention_layernorm(block))
 
 
-class _Attention(Module):
-    def __init__(self, config: DFlashConfig, window: int | None) -> None:
-        super().__init__()
-        width, size = config.hidden_size, config.head_dim
-        self.q_proj = Linear(width, config.num_attention_heads * size, bias=False)
-        self.k_proj = Linear(width, config.num_key_value_heads * size, bias=False)
-        self.v_proj = Linear(width, config.num_key_value_heads * size, bias=False)
-        self.o_proj = Linear(config.num_attention_heads * size, width, bias=False)
-        self.q_norm = RMSNorm(size, config.rms_norm_eps)
-        self.k_norm = RMSNorm(size, config.rms_norm_eps)
-        self.rope = initialize_rope(
-            size, config.rope_theta, False, config.rope_scaling, config.max_position_embeddings
-        )
-        self._size = size
+class _Attention(Attention):
+    def __init__(self, config: Any, window: int | None) -> None:
+        """`config` is a DFlashConfig, which has the sizes that Qwen3's attention reads."""
+        super().__init__(config)
+        self._size = config.head_dim
         self._window = window
         self._causal = window is not None if config.is_causal is None else config.is_causal
 
-    def __call__(self, block: mx.array, cache: KVCache) -> mx.array:
+    def __call__(self, block: mx.array, cache: KVCache) -> mx.array:  # type: ignore[override]
         start = cache.offset
         first = max(0, start + 1 - self._window) if self._window else 0
         queries = self.q_norm(mx.unflatten(self.q_proj(block), -1, (-1, self._size)))
@@ -135,7 +125,7 @@ class _Attention(Module):
             self.rope(queries.swapaxes(1, 2), offset=start),
             keys,
             values,
-            scale=self._size**-0.5,
+            scale=self.scale,
             mask=self._mask(start - first, block.shape[1]),
         )
         return self.o_proj(attended.swapaxes(1, 2).flatten(2))
