@@ -21,7 +21,7 @@ class Pair:
 
     @property
     def verdict(self) -> Literal["better", "worse"] | None:
-        """Of B."""
+        """How B compares with A. None if they are within noise, or neither way is better."""
         if self.ratio is None or self.measure.better is None or abs(self.ratio - 1) <= _NOISE:
             return None
         return "better" if (self.ratio > 1) == (self.measure.better == "higher") else "worse"

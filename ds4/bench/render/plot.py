@@ -21,7 +21,7 @@ class Axis:
     side: str
     unit: str
     color: int | None
-    """Of its series, where the other side has an axis too."""
+    """In a chart with two axes, the color of the series that this one measures."""
     top: float
     ticks: list[tuple[float, str]]
 

@@ -60,14 +60,14 @@ class DiskStore:
 
     def trim(self) -> None:
         """Evict what is past the limit. Call it only while no checkpoint is being written."""
-        self._make_room(0, ())
+        self._make_space(0, ())
 
     def write(
         self, parent: Piece | None, label: Label, snapshot: Snapshot, pinned: Collection[Piece]
     ) -> Piece | None:
-        """Start on one file, which joins the tree in `settle`. None if there is no room."""
+        """Start on one file, which joins the tree in `settle`. None if it cannot fit."""
         assert self._writing is None, "one piece at a time bounds the memory in flight"
-        if not self._make_room(most_bytes(label, snapshot.layers, snapshot.arrays), pinned):
+        if not self._make_space(most_bytes(label, snapshot.layers, snapshot.arrays), pinned):
             return None
         piece = Piece(files.file_path(self.tree.folder, label), label, 0, time.time(), parent)
         self._writing = piece, self.worker.submit(_write, piece, snapshot)
@@ -152,7 +152,7 @@ class DiskStore:
             log.warning("Deleting %d damaged or orphaned files in %s", len(orphans), tree.folder)
             files.delete(orphans)
 
-    def _make_room(self, nbytes: int, pinned: Collection[Piece]) -> bool:
+    def _make_space(self, nbytes: int, pinned: Collection[Piece]) -> bool:
         allowed_bytes = self._own_limit() - nbytes
         if self._evictable_bytes > allowed_bytes:
             self._delete(self.tree.sweep(pinned))

@@ -17,7 +17,7 @@ from ds4.chat.tokenizer import Tokenizer
 from ds4.errors import RequestError
 
 _KEPT_CHARACTERS = 1_000_000
-"""Of recent grammars. Compiled, a character takes up to a few hundred bytes."""
+"""The total length of the grammars kept. Compiled, a character takes up to a few hundred bytes."""
 _KEPT_GRAMMARS = 32
 
 

@@ -20,7 +20,7 @@ _NOT_PLAIN = re.compile(rb'["\\\x00-\x1f]')
 
 
 @dataclass(frozen=True)
-class Step:
+class Addition:
     """What one token adds to the input."""
 
     tokens: list[int]
@@ -37,7 +37,7 @@ class Spelling(ABC):
         """The tokens that stay inside the string, and add text that `matcher` accepts."""
 
     @abstractmethod
-    def step(self, pending: bytes, token: int) -> Step | None:
+    def addition(self, pending: bytes, token: int) -> Addition | None:
         """None if the token cannot stand inside the string."""
 
     def may_end(self, pending: bytes) -> bool:
@@ -53,34 +53,34 @@ class JsonSpelling(Spelling):
         # So after a backslash these letters must come alone.
         letters = {id: data for id, data in vocabulary.text_tokens() if data in (b"n", b"r", b"t")}
         escaped = {id: b"\\" + data for id, data in (odd | letters).items()}
-        self._steps = {b"": self._unescape(odd), b"\\": self._unescape(escaped)}
+        self._additions = {b"": self._unescape(odd), b"\\": self._unescape(escaped)}
         self._escapes = [vocabulary.trie.greedy_tokenize(text) for text in '"\\\n\r\t']
 
     def allowed(self, matcher: LLMatcher, pending: bytes) -> Mask:
-        def fits(step: Step) -> bool:
+        def fits(addition: Addition) -> bool:
             """A token that ends in a backslash fits only if some escape can follow."""
-            endings = self._escapes if step.pending else [[]]
-            return any(_fits(matcher, step.tokens + ending) for ending in endings)
+            endings = self._escapes if addition.pending else [[]]
+            return any(_fits(matcher, addition.tokens + ending) for ending in endings)
 
         mask = self._vocabulary.mask_of(
-            id for id, step in self._steps[pending].items() if fits(step)
+            id for id, addition in self._additions[pending].items() if fits(addition)
         )
         return mask if pending else mask | (self._plain & self._vocabulary.allowed_by(matcher))
 
-    def step(self, pending: bytes, token: int) -> Step | None:
+    def addition(self, pending: bytes, token: int) -> Addition | None:
         plain = not pending and self._vocabulary.holds(self._plain, token)
-        return Step([token]) if plain else self._steps[pending].get(token)
+        return Addition([token]) if plain else self._additions[pending].get(token)
 
     def may_end(self, pending: bytes) -> bool:
         return not pending
 
-    def _unescape(self, tokens: dict[int, bytes]) -> dict[int, Step]:
-        steps = {}
+    def _unescape(self, tokens: dict[int, bytes]) -> dict[int, Addition]:
+        additions = {}
         for id, data in tokens.items():
             if data.isascii() and (match := _ESCAPED.fullmatch(data)):
                 text = json.loads(b'"%s"' % match[1])
-                steps[id] = Step(self._vocabulary.trie.greedy_tokenize(text), match[2])
-        return steps
+                additions[id] = Addition(self._vocabulary.trie.greedy_tokenize(text), match[2])
+        return additions
 
 
 class RawSpelling(Spelling):
@@ -98,11 +98,11 @@ class RawSpelling(Spelling):
     def allowed(self, matcher: LLMatcher, pending: bytes) -> Mask:
         return self._masks[pending] & self._vocabulary.allowed_by(matcher)
 
-    def step(self, pending: bytes, token: int) -> Step | None:
+    def addition(self, pending: bytes, token: int) -> Addition | None:
         if not self._vocabulary.holds(self._masks[pending], token):
             return None
         written = pending + self._vocabulary.token_bytes(token)
-        return Step([token], next(start for start in self._masks if written.endswith(start)))
+        return Addition([token], next(start for start in self._masks if written.endswith(start)))
 
 
 @dataclass(frozen=True)
@@ -141,10 +141,10 @@ class OpenInput:
         for ending in endings:
             ending.consume_token(token)
         self._endings = endings
-        step = self._spelling.step(self._pending, token)
-        if self._input is not None and step and _fits(self._input, step.tokens):
-            self._input.consume_tokens(step.tokens)
-            self._pending = step.pending
+        addition = self._spelling.addition(self._pending, token)
+        if self._input is not None and addition and _fits(self._input, addition.tokens):
+            self._input.consume_tokens(addition.tokens)
+            self._pending = addition.pending
             return None
         self._input = None
         return checked(endings[0]) if len(endings) == 1 else None

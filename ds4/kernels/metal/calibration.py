@@ -70,7 +70,8 @@ def _settle(
     if known and known.outcome != "kept":
         return known
     if known:
-        # It has passed before, so a death now is more likely a kill. That costs only a full check.
+        # It has passed before, so if the process dies now it was probably killed from outside.
+        # With no verdict stored, the next start then checks the kernel in full.
         store.write({other: verdict for other, verdict in stored.items() if other != key})
     else:
         store.write(stored | {key: crashed})

@@ -16,9 +16,9 @@ from ds4.kernels.metal.case import Case
 from ds4.kernels.metal.check import Clock
 from ds4.kernels.metal.delta_case import DeltaCase
 from ds4.kernels.metal.layer_cases import AddNormCase, PrologueCase
+from ds4.kernels.metal.rope_table import RopeTable
 from ds4.kernels.metal.rows_case import RowsCase
 from ds4.kernels.metal.sample_case import SampleCase
-from ds4.kernels.metal.turns import Turns
 from ds4.kernels.ops import Ops
 from ds4.kernels.reference_8bit import Rows8
 from ds4.kernels.reference_sampling import Draw
@@ -40,7 +40,7 @@ class MetalOps(Ops):
         self._clock = clock
         self._declined: dict[Case, None] = {}
         """The cases that a kernel covers but the reference op ran, in order of first use."""
-        self._turns: WeakValueDictionary[int, Turns] = WeakValueDictionary()
+        self._rope_tables: WeakValueDictionary[int, RopeTable] = WeakValueDictionary()
         """By the id of a rotation, for as long as a prologue uses it."""
 
     def calibrate(
@@ -67,7 +67,7 @@ class MetalOps(Ops):
     def attention_prologue(self, heads: Heads) -> Prologue:
         reference = super().attention_prologue(heads)
         case_for = cache(partial(PrologueCase.of, heads))
-        turns = self._turns.setdefault(id(heads.rope), Turns(heads))
+        rope_table = self._rope_tables.setdefault(id(heads.rope), RopeTable(heads))
         query, key = heads.query_norm, heads.key_norm
         weights, eps = ((query.weight, key.weight), key.eps) if query and key else (None, 0.0)
 
@@ -76,7 +76,7 @@ class MetalOps(Ops):
             case = case_for(projected.dtype, width)
             if case is None or not self._runs(case):
                 return reference(projected, offset)
-            table = turns.at(offset, batch, tokens)
+            table = rope_table.at(offset, batch, tokens)
             return layers.attention_prologue(
                 self._library, case.layout, projected, table, weights, eps
             )

@@ -20,12 +20,12 @@ KERNEL = "decode_step"
 """What the step's verdict has in place of a kernel's name."""
 
 Choose = Callable[[Iterable[Case]], Collection[Case]]
-"""Lets only these cases run. Returns a record that fills with the others that the ops are given."""
+"""Lets only these cases run. Returns a live record of the other cases that the ops then meet."""
 
 _STEPS = 4
 _ROUNDS = 5
 _TOLERANCE = 0.1
-"""Of the logits' spread. Rounding in 16 bits gives about 0.03 on a trained model."""
+"""A share of the logits' spread. Rounding in 16 bits gives about 0.03 on a trained model."""
 _FLOAT32_TOLERANCE = 0.01
 
 

@@ -28,7 +28,7 @@ class DFlashConfig:
     layer_types: list[str] | None = None
     sliding_window: int | None = None
     is_causal: bool | None = None
-    """Within the block. By default only sliding layers are."""
+    """Whether attention within the block is causal. By default it is only in sliding layers."""
     input_embedding_scale: float = 1.0
     output_multiplier: float = 1.0
     final_logit_softcapping: float | None = None

@@ -5,8 +5,8 @@ import mlx.core as mx
 from ds4.kernels.layers import Heads, Offset
 
 
-class Turns:
-    """Finds them once for all the layers of a step that share a rotation.
+class RopeTable:
+    """Computes them once for all the layers of a step that share a rotation.
 
     They come from the model's own RoPE, applied to unit pairs. So they hold its scaling, and
     agree with the keys that it rotated in prefill, even where float32 angles are coarse.
