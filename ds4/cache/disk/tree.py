@@ -9,8 +9,11 @@ from ds4.cache.disk.files import File, key_of
 from ds4.cache.disk.format import Label
 from ds4.tokens import Tokens, common_prefix
 
-_MARK = -1
-"""In a piece's `place`, a mark has this where a run of rows has its first key."""
+_MARK = 1 << 31
+"""In a piece's `place`, a mark has this where a run of rows has its first key.
+
+Keys are signed 32-bit numbers, negative for images, so none can equal it.
+"""
 
 
 @dataclass(eq=False)
