@@ -68,7 +68,7 @@ def test_cases_are_stored_under_different_names():
         (ATTEND, "mass += metal::fast::exp(sink", "mass -= metal::fast::exp(sink"),
         (DELTA, "value - recalled", "value + recalled"),
         (DELTA, "channel * TAPS + tap", "channel * TAPS + PAST - tap"),
-        (DELTA, "mean_square + eps[0]", "mean_square"),
+        (DELTA, "mean_square + eps", "mean_square"),
         (DELTA, "history + sequence * PAST * CHANNELS", "history"),
         (DELTA, "at = rows + slot", "at = rows"),
         (DELTA, "memory[i] *= fade;", ""),
