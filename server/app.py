@@ -23,6 +23,7 @@ from ds4.server.http.guard import guard
 from ds4.server.http.intake import Endpoint, Intake
 from ds4.server.http.wire import json_response
 from ds4.server.llama import inspection
+from ds4.server.llama.control import control
 from ds4.server.llama.infill import infill
 from ds4.server.ollama import models as ollama_models
 from ds4.server.ollama import routes as ollama
@@ -61,6 +62,7 @@ def create_app(gateway: Gateway, access: Access) -> ASGIApp:
     }
     posts: dict[str, Endpoint] = {
         "/v1/chat/completions": partial(chat_completions, gateway),
+        "/v1/chat/completions/control": partial(control, gateway),
         "/v1/completions": partial(completions, gateway),
         "/v1/responses": partial(responses.create, gateway, store),
         "/v1/responses/input_tokens": partial(responses.input_tokens, gateway, store),

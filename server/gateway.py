@@ -26,7 +26,7 @@ from ds4.server.metrics import Metrics
 from ds4.service.events import Event, Failed, Finished, PromptScored
 from ds4.service.models.registry import Registry
 from ds4.service.requests import ChatRequest, CompletionRequest
-from ds4.service.service import Service
+from ds4.service.service import Handle, Service
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +57,8 @@ class Gateway:
         self._lock = threading.Lock()
         self._open: dict[EventQueue, int] = {}
         """Each open response, with its number of replies."""
+        self._handles: dict[str, list[Handle]] = {}
+        """By their response's id."""
 
     def target(self, raw: Json, kind: Kind | None = "chat") -> Target:
         name = raw.get("model")
@@ -120,12 +122,24 @@ class Gateway:
         with ExitStack() as cleanup:
             self._add_open(events, sum(request.generation.n for request in requests))
             cleanup.callback(self._remove_open, events)
+            handles: list[Handle] = []
+            if encoder.id is not None:
+                self._handles[encoder.id] = handles
+                cleanup.callback(self._handles.pop, encoder.id)
             for request in requests:
                 handle = service.submit(request, partial(events.put, first_choice=replies))
                 # Closing starts the turn's cache work, so it must follow the last byte.
                 cleanup.callback(handle.close)
+                handles.append(handle)
                 replies += request.generation.n
             return _Exchange(self, encoder, events, replies, stream, cleanup.pop_all())
+
+    def answer_now(self, id: str) -> bool:
+        """Closes the thoughts of the open response with this id. False if there is none."""
+        handles = self._handles.get(id, [])
+        for handle in handles:
+            handle.answer_now()
+        return bool(handles)
 
     def interrupt(self) -> None:
         """Ends every open request with an error that its client can read."""

@@ -139,10 +139,17 @@ class PrefixCache:
         self._live.append(checkpoint)
         return checkpoint, Resume(cached=checkpoint.cache.length, source=source, diverged=diverged)
 
-    def release(self, checkpoint: Checkpoint, keep: bool = True) -> None:
-        """Take a checkpoint back into the store without a copy, or drop it."""
+    def release(
+        self, checkpoint: Checkpoint, keep: bool = True, expected: int | None = None
+    ) -> None:
+        """Take a checkpoint back into the store without a copy, or drop it.
+
+        With `expected`, a prompt that shares that many keys may take it over, and not fork it.
+        """
         self._live.remove(checkpoint)
         checkpoint.plan = None
+        if expected is not None:
+            checkpoint.expected = min(expected, checkpoint.cache.length)
         if keep:
             self._store.put(checkpoint)
 

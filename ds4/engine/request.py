@@ -129,6 +129,12 @@ class Request:
     """Whether the listener may restrict the next token."""
     marks: Sequence[int] = ()
     """Prompt positions that later prompts are likely to branch from."""
+    warm_tokens: int | None = None
+    """Set to run it only while no other request does. Its `max_tokens` must be 0.
+
+    The real request is expected to share this many leading tokens. Any that does replaces it,
+    and takes its state over without a copy.
+    """
     sources: Sources | None = None
     """What drafts may copy from. With None the engine thread indexes the prompt, and no more."""
     group: object = field(default_factory=object)

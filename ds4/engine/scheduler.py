@@ -4,9 +4,18 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from ds4.cache.budget import Budget
+from ds4.cache.messages import Resume
 from ds4.cache.prefix_cache import PrefixCache
-from ds4.engine.batch import ALONE_SECONDS, SHARED_SECONDS, ChunkSizer, StepTiming, Work
+from ds4.engine.batch import (
+    ALONE_SECONDS,
+    BACKGROUND_SECONDS,
+    SHARED_SECONDS,
+    ChunkSizer,
+    StepTiming,
+    Work,
+)
 from ds4.engine.sequence import Admitted, Sequence, SequenceStatus
+from ds4.tokens import common_prefix
 
 if TYPE_CHECKING:
     from ds4.engine.drafts.drafting import Drafting
@@ -50,7 +59,10 @@ class Scheduler:
         ready = [sequence for sequence in ready if sequence.computable(1)]
         decodes = [Work.of(sequence, 1) for sequence in ready if sequence.uncomputed == 1]
         prefills = [sequence for sequence in ready if sequence.uncomputed > 1]
-        batch = decodes + self._prefill(prefills, SHARED_SECONDS if decodes else ALONE_SECONDS)
+        seconds = SHARED_SECONDS if decodes else ALONE_SECONDS
+        if prefills and prefills[0].is_warm:
+            seconds = BACKGROUND_SECONDS
+        batch = decodes + self._prefill(prefills, seconds)
         return self._drafting.add_drafts(batch) if self._drafting else batch
 
     def end_step(self, batch: list[Work], timing: StepTiming) -> None:
@@ -75,7 +87,7 @@ class Scheduler:
         checkpoint, sequence.checkpoint = sequence.checkpoint, None
         sequence.in_flight, sequence.lanes, sequence.images = False, [], None
         if checkpoint is not None:
-            self._cache.release(checkpoint, keep)
+            self._cache.release(checkpoint, keep, sequence.request.warm_tokens)
 
     def _preempt(self, sequence: Sequence) -> bool:
         """Send a sequence back to wait. False if the token that it has in flight is in the way."""
@@ -90,7 +102,10 @@ class Scheduler:
 
     def _admit(self) -> bool:
         """Start the waiting sequences that fit. False if a preemption has to wait for a token."""
+        paused = self._pause_warm_requests()
         for sequence in self._in_turn_order():
+            if sequence in paused:
+                continue
             try:
                 while (admitted := self._try_to_admit(sequence)) is None:
                     if (surplus := self._surplus_choice(sequence)) is None:
@@ -105,6 +120,27 @@ class Scheduler:
             if not admitted:
                 break
         return True
+
+    def _pause_warm_requests(self) -> set[Sequence]:
+        """Only the latest warm request runs, and only alone. Returns those that must wait."""
+        everyone = (*self.running, *self.waiting)
+        paused = {sequence for sequence in everyone if sequence.is_warm}
+        if paused and len(paused) == len(everyone):
+            paused.remove(max(paused, key=lambda sequence: sequence.number))
+        for sequence in paused.intersection(self.running):
+            self._preempt(sequence)
+        return paused
+
+    def _replace_warm_requests(self, newcomer: Sequence) -> None:
+        """End the earlier warm requests whose work the newcomer will do."""
+        for warm in self.waiting:
+            shared = warm.request.warm_tokens
+            if shared is None or warm.has_ended or warm.number > newcomer.number:
+                continue
+            if common_prefix(warm.input.keys, newcomer.input.keys) >= shared:
+                # A listener hears of a start before an end, even if nothing was computed.
+                warm.update(Admitted(warm, Resume(cached=0, source="none")))
+                warm.finish("cancelled")
 
     def _in_turn_order(self) -> list[Sequence]:
         """Every request's first choice goes before any request's second, and then by arrival."""
@@ -145,6 +181,7 @@ class Scheduler:
         sequence.checkpoint, resume = acquired
         self.waiting.remove(sequence)
         self.running.append(sequence)
+        self._replace_warm_requests(sequence)
         # A checkpoint that was taken over may hold longer buffers than this sequence needs.
         self._cache.shrink(self._reserve(sequence, found.plan.most))
         if sequence.input.images:

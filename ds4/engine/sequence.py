@@ -105,6 +105,11 @@ class Sequence:
         return self.status in (SequenceStatus.FINISHED, SequenceStatus.FAILED)
 
     @property
+    def is_warm(self) -> bool:
+        """Whether it only fills the cache, for a request that is yet to come."""
+        return self.request.warm_tokens is not None
+
+    @property
     def computed(self) -> int:
         return self.checkpoint.cache.length if self.checkpoint else 0
 

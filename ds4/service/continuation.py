@@ -9,8 +9,10 @@ from ds4.errors import Ds4Error, EngineError
 from ds4.service.events import Event, Failed, Finished, Output
 
 
-class _Closable(Protocol):
+class _Turn(Protocol):
     def close(self) -> None: ...
+
+    def answer_now(self) -> None: ...
 
 
 class Continuation:
@@ -21,13 +23,13 @@ class Continuation:
     """
 
     def __init__(
-        self, choices: int, emit: Callable[[Event], None], new_turn: Callable[[], _Closable]
+        self, choices: int, emit: Callable[[Event], None], new_turn: Callable[[], _Turn]
     ) -> None:
         """`new_turn` submits the request again, as a new turn whose events go to `emit`."""
         self._choices, self._emit, self._new_turn = choices, emit, new_turn
         self._held: list[Event] | None = []
         self._silent_choices = 0
-        self._turns: list[_Closable] = []
+        self._turns: list[_Turn] = []
         self._closed = False
         self._lock = threading.Lock()
 
@@ -47,7 +49,7 @@ class Continuation:
             for each in held:
                 self._emit(each)
 
-    def owning(self, turn: _Closable) -> "Continuation":
+    def owning(self, turn: _Turn) -> "Continuation":
         """Has `close` close this turn too. If that was called already, the turn closes now."""
         with self._lock:
             if not self._closed:
@@ -61,6 +63,10 @@ class Continuation:
             self._closed, turns, self._turns = True, self._turns, []
         for turn in turns:
             turn.close()
+
+    def answer_now(self) -> None:
+        for turn in self._turns:
+            turn.answer_now()
 
     def _restart(self) -> None:
         try:

@@ -11,7 +11,7 @@ from ds4.engine.request import Sampling
 class Generation:
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None
-    """Lowered to the tokens that are left in the context. 0 only fills the cache."""
+    """Lowered to the tokens that are left in the context. 0 only fills the cache, when idle."""
     min_tokens: int = 0
     """No stop token is drawn before the reply is this long."""
     stop: tuple[str, ...] = ()

@@ -25,6 +25,7 @@ from ds4.service.info import ModelInfo
 from ds4.service.request_log import RequestLog
 from ds4.service.requests import ChatRequest, CompletionRequest, Generation
 from ds4.service.turn import Turn
+from ds4.service.warming import as_warm
 from ds4.speculate.lookup.sources import SourceBuilder
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,9 @@ class Handle(Protocol):
 
         It cancels what still runs. Only then does the turn's background work begin.
         """
+
+    def answer_now(self) -> None:
+        """Closes each choice's thought at its next token, or as it opens. Never blocks."""
 
 
 class Service:
@@ -90,6 +94,8 @@ class Service:
             prompt_logprobs=generation.logprobs if generation.scores_prompt else None,
             marks=prompt.marks,
         )
+        if not (shared.max_tokens or generation.scores_prompt):
+            shared = as_warm(shared, prompt, self._chats)
         if self._sources and shared.max_tokens > 1:
             shared = replace(shared, sources=self._sources.build(prompt, generation.prediction))
         if isinstance(request, CompletionRequest) and request.group is not None:

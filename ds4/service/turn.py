@@ -50,6 +50,10 @@ class Turn:
                 self._engine.release(ticket)
             self._follow_up_if_over()
 
+    def answer_now(self) -> None:
+        for choice in self.choices:
+            choice.parser.answer_now()
+
     def forget(self) -> None:
         """Call after the follow-up, to free the prompt at once.
 

@@ -12,12 +12,15 @@ class Encoder(ABC):
     """Encodes one response. It takes the same events whether or not the client streams."""
 
     framing: Framing
+    id: str | None = None
+    """What the client may call the response while it runs, to steer it."""
 
     @abstractmethod
     def add(self, event: Event) -> Iterable[Frame]:
         """Takes the next event, which is never Failed, and gives the frames to send for it.
 
-        Events before the first token give none, because clients time it by the first frame.
+        Events before the first token give none unless the client asks, because clients time
+        that token by the first frame.
         """
 
     def end(self) -> Iterable[Frame]:

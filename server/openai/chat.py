@@ -1,5 +1,7 @@
 """/v1/chat/completions."""
 
+from typing import ClassVar
+
 from starlette.responses import Response
 
 from ds4.chat.output.deltas import CallArguments, CallStart, Delta, Reasoning, Text
@@ -23,6 +25,7 @@ class ChatCompletionEncoder(ChoicesEncoder):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    progress_piece: ClassVar[Json] = {"delta": {"role": "assistant", "content": None}}
 
     def opening(self, choice: int) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}

@@ -20,8 +20,10 @@ from ds4.service.events import (
     Event,
     Finished,
     Output,
+    Progress,
     PromptScored,
     Scored,
+    Started,
 )
 
 
@@ -52,6 +54,7 @@ class ChoicesBody(SamplingFields):
     stop: Stops = Field(default_factory=list)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    return_progress: bool = False
 
 
 class ChoicesEncoder(Encoder):
@@ -59,10 +62,13 @@ class ChoicesEncoder(Encoder):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    progress_piece: ClassVar[Json]
+    """What a choice holds in a chunk that only reports progress."""
 
     def __init__(self, model: str, body: ChoicesBody) -> None:
+        self.id = new_id(self.id_prefix)
         self._head = {
-            "id": new_id(self.id_prefix),
+            "id": self.id,
             "object": self.chunk_object,
             "created": int(time.time()),
             "model": model,
@@ -71,6 +77,8 @@ class ChoicesEncoder(Encoder):
         self._include_usage = body.stream_options.include_usage
         self._opened: set[int] = set()
         self._stream = body.stream
+        self._reports_progress = body.stream and body.return_progress
+        self._starts: dict[int, tuple[Started, float]] = {}
         self._unsent_logprobs: dict[int, dict[str, JsonArray]] = {}
         self._logprobs: dict[int, dict[str, JsonArray]] = {}
         self._finished: dict[int, Finished] = {}
@@ -104,6 +112,8 @@ class ChoicesEncoder(Encoder):
         match event:
             case Output():
                 yield self._chunk(choice, self.piece(event.delta))
+            case Started() | Progress() if self._reports_progress:
+                yield self._progress(event)
             case Scored():
                 self._add_score(choice, event)
             case PromptScored():
@@ -141,6 +151,21 @@ class ChoicesEncoder(Encoder):
         unsent = self._unsent_logprobs.setdefault(choice, {})
         for key, entry in self.logprob_entries(choice, scored).items():
             unsent.setdefault(key, JsonArray()).append(entry)
+
+    def _progress(self, event: Started | Progress) -> Json:
+        """In llama-server's form, where `processed` includes the cached tokens."""
+        if isinstance(event, Started):
+            self._starts[event.choice] = event, time.monotonic()
+        start, started_at = self._starts[event.choice]
+        done = event.computed_tokens if isinstance(event, Progress) else start.cached_tokens
+        entry = {"index": event.choice, **self.progress_piece, "finish_reason": None}
+        progress = {
+            "total": start.prompt_tokens,
+            "cache": start.cached_tokens,
+            "processed": done,
+            "time_ms": round(1000 * (time.monotonic() - started_at)),
+        }
+        return {**self._head, "choices": [entry], "prompt_progress": progress}
 
     def _chunk(self, choice: int, piece: Json, reason: str | None = None) -> Json:
         logprobs = self.take_logprobs(choice)

@@ -85,6 +85,7 @@ class CompletionBody(ChoicesBody):
 class CompletionEncoder(ChoicesEncoder):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
+    progress_piece: ClassVar[Json] = {"text": "", "logprobs": None}
 
     def __init__(self, model: str, body: CompletionBody, echoes: list[str]) -> None:
         super().__init__(model, body)

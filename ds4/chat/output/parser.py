@@ -100,6 +100,10 @@ class ReplyParser:
         self._closed_by_force = reader.closing_is_forced = True
         return closing
 
+    def answer_now(self) -> None:
+        """Spends what is left of the thinking budget. Any thread may call it."""
+        self._budget = self.reasoning_tokens
+
     def allowed(self) -> NDArray[np.int32] | None:
         """A bit mask of the tokens that may come next. None if all may."""
         return self._constraint.allowed()

@@ -17,7 +17,7 @@ from ds4.chat.tools.reading.notation import escape
 from ds4.errors import RequestError
 from ds4.speculate.lookup.index import KEY_TOKENS, Index
 from ds4.speculate.lookup.views import plain_views
-from ds4.tokens import Tokens, as_tokens, common_prefix
+from ds4.tokens import ModelInput, Tokens, as_tokens, common_prefix
 
 BREAK = -1
 """Stands between two texts, and ends a draft."""
@@ -71,7 +71,9 @@ class SourceBuilder:
         if plan.calls and plan.tools:
             calls = [(tool.name, _keys(tool)) for tool in plan.tools]
             views.append(self._cached(calls, partial(self._markup, plan.calls, calls)))
-        return Sources(prompt.tokens, views, self._tokens(prediction[:MOST_VIEWED_CHARACTERS]))
+        # An image's rows have negative keys, which no draft can copy.
+        keys = ModelInput.copy_of(prompt.model_input()).keys
+        return Sources(keys, views, self._tokens(prediction[:MOST_VIEWED_CHARACTERS]))
 
     def _cached(self, subject: object, make: Callable[[], Tokens]) -> Tokens:
         key = hashlib.sha256(repr(subject).encode()).digest()

@@ -1,0 +1,55 @@
+"""llama-server's "answer now" and prefill progress."""
+
+import pytest
+
+from ds4.service.events import Output
+from tests.server.deployment import ANSWER, HELLO, assert_refused, deploy, held
+from tests.support.script import Script
+
+CONTROL = "/v1/chat/completions/control"
+
+
+@pytest.fixture(scope="module")
+def ponderer(tiny_model):
+    with deploy(tiny_model(script=Script(thinking="endless")), prefill_chunk=64) as deployment:
+        yield deployment
+
+
+def test_answer_now_closes_a_running_thought(ponderer):
+    create = ponderer.openai.chat.completions.create
+    with held(ponderer, Output, after=2) as (reached, released):
+        stream = create(model="any", messages=HELLO, stream=True, max_tokens=40)
+        chunks = [next(stream)]
+        reached.wait()
+        assert ponderer.post(CONTROL, id=chunks[0].id, action="reasoning_end") == {"success": True}
+        released.set()
+        chunks += stream
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == ANSWER
+    assert chunks[-1].choices[0].finish_reason == "stop"
+    assert chunks[-1].timings["predicted_n"] < 16
+    ponderer.settle()
+    assert ponderer.post(CONTROL, id=chunks[0].id, action="reasoning_end")["success"] is False
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [({"action": "reasoning_end"}, "id"), ({"id": "a", "action": "x"}, "action")],
+)
+def test_a_malformed_control_is_refused(ponderer, fields, named):
+    assert named in assert_refused(ponderer.send(CONTROL, **fields), 400)
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions"])
+def test_a_stream_that_asks_gets_progress(ponderer, path):
+    text = path * 12
+    body = {"messages": [{"role": "user", "content": text}], "prompt": text, "max_tokens": 2}
+    frames = ponderer.frames(path, **body, return_progress=True)
+    reports = [frame["prompt_progress"] for frame in frames if "prompt_progress" in frame]
+    done, timings = [report["processed"] for report in reports], frames[-1]["timings"]
+    assert len(reports) > 3
+    assert all("prompt_progress" in frame for frame in frames[: len(reports)])
+    assert set(reports[0]) == {"total", "cache", "processed", "time_ms"}
+    assert done == sorted(set(done))
+    assert done[0] == reports[0]["cache"] == timings["cache_n"]
+    assert done[-1] == reports[0]["total"] == timings["cache_n"] + timings["prompt_n"]
+    assert not any("prompt_progress" in frame for frame in ponderer.frames(path, **body))
