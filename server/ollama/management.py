@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import logging
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
@@ -11,6 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ds4.cancellation import AbandonedError
+from ds4.errors import Ds4Error
 from ds4.server.common.shapes import Shape
 from ds4.server.gateway import Gateway
 from ds4.server.http.access import Access
@@ -19,6 +21,8 @@ from ds4.server.http.delivery import Connection
 from ds4.server.http.errors import NotFoundError, Problem, ShutdownError
 from ds4.server.http.intake import RunningResponse, until_disconnect
 from ds4.server.http.wire import LINES, Json, json_response
+
+logger = logging.getLogger(__name__)
 
 _SUCCESS = {"status": "success"}
 _PROGRESS_SECONDS = 0.2
@@ -104,6 +108,8 @@ class _Pull(RunningResponse):
         finally:
             left.cancel()
         error = self._done.exception() if self._done.done() else ShutdownError()
+        if error and not isinstance(error, Ds4Error):
+            logger.error("A download failed", exc_info=error)
         problem = Problem.of(error) if isinstance(error, Exception) else None
         last = problem.for_ollama() if problem else _SUCCESS
         if self._stream:

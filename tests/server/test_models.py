@@ -3,7 +3,10 @@
 import gc
 import json
 import math
+import re
 import shutil
+import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +37,8 @@ from tests.server.deployment import (
     raw_request,
     wait_until,
 )
+from tests.support.disk import stored_files
+from tests.support.encoders import build_encoder
 from tests.support.hub import serving_hub
 from tests.support.script import Script
 from tests.support.serving import serving
@@ -197,6 +202,16 @@ def test_twenty_swaps_under_concurrent_requests_lose_no_cache_and_no_memory(fold
     (first_active, first_rss), (last_active, last_rss) = resident[3], resident[-1]
     assert last_active - first_active < MB
     assert last_rss - first_rss < 20 * MB  # Sixteen models' weights would be over 100.
+
+
+def test_a_short_chat_with_a_recurrent_model_resumes_after_it_was_unloaded(tiny_model, tmp_path):
+    shutil.copytree(tiny_model("qwen3_5").path, tmp_path / "first")
+    with several(tmp_path) as server:
+        first = server.post("/api/chat", keep_alive=0)
+        wait_until(lambda: not server.service.status().weight_bytes)
+        answer = {"role": "assistant", "content": first["message"]["content"]}
+        second = server.post("/api/chat", messages=[*HELLO, answer, *HELLO])
+        assert second["prompt_eval_cached_count"] > first["prompt_eval_count"]
 
 
 def test_a_tool_call_is_replayed_as_sampled_after_a_swap(tight):
@@ -383,3 +398,42 @@ def test_with_management_a_model_is_pulled_used_and_deleted(folder, tmp_path, mo
         assert client.delete(name).status == "success"
         assert (loaded(server), set(states(server))) == ({"first"}, {"first", "second", "caller"})
         assert not list(tmp_path.glob("models--*"))
+
+
+def test_an_embedding_model_stays_loaded_while_chat_models_are_swapped(folder, tmp_path):
+    for name in ANSWERS:
+        shutil.copytree(folder / name, tmp_path / name)
+    build_encoder(tmp_path / "embedder")
+    with several(tmp_path, memory_mb=ONE_AT_A_TIME + 4) as server:
+        client = server.ollama
+        assert client.show("embedder").capabilities == ["embedding"]
+        vectors = client.embed("embedder", "ahoy").embeddings
+        assert client.chat("second", HELLO).model == "second"
+        assert loaded(server) == {"embedder", "second"}
+        assert client.embed("any", "ahoy").embeddings == vectors
+        assert "is an embedding model" in assert_refused(server.send(CHAT, model="embedder"), 400)
+        assert client.generate("embedder", keep_alive=0).done_reason == "unload"
+        assert loaded(server) == {"second"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "answering"), [([], ["first", "second"]), (["--only-model"], ["first", "first"])]
+)
+def test_the_command_saves_each_loaded_model_on_sigterm(folder, tmp_path, flags, answering):
+    # With the disk tier's own writing stopped, only the shutdown can leave files.
+    program = (
+        "from ds4.cache.disk.tier import DiskTier as T; from ds4.cli.serve import main;"
+        "T.save = lambda *_: None; T.is_overdue = T.is_due_while_busy = False; main()"
+    )
+    command = [sys.executable, "-c", program, "--model-dir", folder, "-m", "first", *flags]
+    command += ["--port=0", "--kernels=off", "--kv-cache-min-tokens=8", "--kv-disk-dir", tmp_path]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(found[0] for line in process.stderr if (found := re.search("http:.*", line)))
+            with ollama.Client(url, trust_env=False) as client:
+                assert [client.chat(name, HELLO).model for name in ANSWERS] == answering
+        finally:
+            process.terminate()
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == 0
+    assert len({file.parent for file in stored_files(tmp_path)}) == len(set(answering))

@@ -24,6 +24,8 @@ class Saver:
     store: DiskStore
     snapshots: Snapshots
     min_tokens: int
+    marks_end: bool = False
+    """Whether a checkpoint's end gets a mark however close the one before it is."""
 
     def save(self, checkpoint: Checkpoint) -> Iterator[None]:
         """Yields while the worker is busy. It may be dropped there, and a later call goes on."""
@@ -68,7 +70,8 @@ class Saver:
         for branch in sorted({min(at, useful) for at in (*checkpoint.branches, useful)}):
             fresh, older = checkpoint.cache.resumable(branch), _latest(stored | chosen, branch)
             is_worth = is_worth_storing(checkpoint.keys, fresh, self.min_tokens)
-            gains = is_worth and (not older or fresh - older >= MARK_GAP)
+            gap = 1 if self.marks_end and branch == useful else MARK_GAP
+            gains = is_worth and (not older or fresh - older >= gap)
             chosen.add(fresh if gains else older)
         return self._fitting(chosen - {0})
 

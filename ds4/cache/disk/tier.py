@@ -142,8 +142,8 @@ class DiskTier:
         self._min_read_tokens = 0
 
     def save_short_prefixes(self) -> None:
-        self._saver = Saver(self.store, self._snapshots, _LEAST_GAIN)
-        self._saved.clear()  # A long checkpoint may have marks that were too early to be written.
+        self._saver = Saver(self.store, self._snapshots, _LEAST_GAIN, marks_end=True)
+        self._saved.clear()  # Those that count as saved may lack marks that are now wanted.
 
     def close(self, checkpoints: Iterable[Checkpoint]) -> None:
         self._drop_load()
