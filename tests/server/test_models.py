@@ -173,9 +173,10 @@ def test_twenty_swaps_under_concurrent_requests_lose_no_cache_and_no_memory(fold
     def counted(*arguments):
         if services:
             # All of the model before has been freed, and not merely closed.
-            assert services[-1]() is None
+            assert not any(part() for part in services[-1])
             resident.append((mx.get_active_memory(), psutil.Process().memory_info().rss))
-        services.append(weakref.ref(service := start(*arguments)))
+        service = start(*arguments)
+        services.append([weakref.ref(service), weakref.ref(service.chat_format._tokenizer)])
         return service
 
     def converse(server, name, topic):

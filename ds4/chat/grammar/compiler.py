@@ -1,7 +1,7 @@
 """Compiles grammars against one model's vocabulary, and keeps the recent ones."""
 
 import threading
-from functools import cache
+from functools import cache, partial
 from operator import itemgetter
 
 from cachetools import LRUCache, cached
@@ -41,8 +41,11 @@ class Compiler:
         with self._lock:
             if self._vocabulary is None:
                 controls = self._escaper.controls.values()
+                # The collector cannot see into llguidance's trie, which holds this function. If it
+                # referred back to the compiler, the trie and the tokenizer would never be freed.
+                encode = partial(_encode, self._escaper)
                 self._vocabulary = Vocabulary(
-                    self._tokenizer.token_bytes, self._size, self._encode, self._stops, controls
+                    self._tokenizer.token_bytes, self._size, encode, self._stops, controls
                 )
             return self._vocabulary
 
@@ -66,8 +69,9 @@ class Compiler:
         vocabulary = self.vocabulary()
         return JsonSpelling(vocabulary) if end is None else RawSpelling(vocabulary, end)
 
-    def _encode(self, text: str) -> list[int]:
-        return self._escaper.encode(self._escaper.escape(text), first=False)
+
+def _encode(escaper: Escaper, text: str) -> list[int]:
+    return escaper.encode(escaper.escape(text), first=False)
 
 
 def schema_error(report: str) -> SchemaError:
