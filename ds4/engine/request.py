@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from ds4.cache.messages import Resume
 from ds4.errors import Ds4Error
 from ds4.speculate.draft import NO_DRAFT, Draft
-from ds4.speculate.lookup.sources import Sources
 from ds4.tokens import ModelInput
+
+if TYPE_CHECKING:
+    from ds4.speculate.lookup.sources import Sources
 
 Reason = Literal["stop", "length", "cancelled"]
 
@@ -135,7 +137,7 @@ class Request:
     The real request is expected to share this many leading tokens. Any that does replaces it,
     and takes its state over without a copy.
     """
-    sources: Sources | None = None
+    sources: "Sources | None" = None
     """What drafts may copy from. With None the engine thread indexes the prompt, and no more."""
     group: object = field(default_factory=object)
     """Requests that share it take turns with others as one. A copy by `replace` shares it."""
