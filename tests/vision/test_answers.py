@@ -9,7 +9,11 @@ from tests.support.vision import VARIANTS, family_of, interleave
 from tests.vision.scenes import REPLY_TOKENS, Scene
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    ("variant", "overlap"),
+    [*((each, False) for each in VARIANTS), ("qwen3_5", True)],
+    indirect=["overlap"],
+)
 def test_alone_and_then_in_a_batch_with_text(vision_model, serve, steps, variant, overlap):
     scene = Scene(vision_model, variant)
     driver = serve(scene.model.path, checkpoint_mb=0)
