@@ -5,8 +5,12 @@ import shutil
 
 import mlx.core as mx
 import pytest
+from mlx import nn
 
 from ds4.errors import RequestError
+from ds4.model.loading import load_module
+from ds4.model.quantize.writing import write_model
+from ds4.model.source.find import find_model
 from tests.support.driving import text
 from tests.support.folders import edit_config
 from tests.vision.scenes import REPLY_TOKENS, Scene
@@ -47,6 +51,14 @@ def test_a_quantized_tower_under_mlx_vlms_names(scene, serve, tmp_path):
     reply = serve(rewrite(scene, tmp_path / "packed", as_mlx_vlm)).run(scene.prompt, 2)
     expected = serve(rewrite(scene, tmp_path / "rounded", rounded)).run(scene.prompt, 2)
     assert reply.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
+
+
+def test_a_copy_quantized_by_ds4_still_sees(scene, serve, tmp_path):
+    source = find_model(str(scene.model.path), False)
+    module = load_module(source)
+    nn.quantize(module, 32, 8)
+    write_model(module, source, tmp_path / "copy", lambda done, total: None)
+    assert serve(tmp_path / "copy").run(scene.prompt, 1).ids == scene.answer["ids"][:1]
 
 
 def test_the_models_own_mean_and_deviation_are_used(vision_model, serve, tmp_path):

@@ -13,9 +13,11 @@ from ds4.model.architectures.towers.tower import run_until
 from ds4.model.forward.images import PromptImages
 from ds4.model.forward.span import Span
 from ds4.model.source.find import find_model
+from ds4.tokens import ImageRows, ModelInput
 from tests.support.folders import prepared
 from tests.support.oracles import require_oracle, require_torch
-from tests.support.vision import VARIANTS, family_of
+from tests.support.trained import download
+from tests.support.vision import SMOLVLM, VARIANTS, family_of
 from tests.vision.scenes import ANSWERS, REPLY_TOKENS, Scene
 
 pytestmark = pytest.mark.oracle
@@ -90,3 +92,26 @@ def test_every_rows_logits_and_the_recorded_answer_are_those_of_transformers(vis
         ANSWERS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     assert scene.answer["ids"] == ids
     assert scene.answer["logprobs"] == pytest.approx(logprobs, abs=2e-4)
+
+
+@pytest.mark.trained
+def test_trained_smolvlm_answers_as_in_transformers(serve):
+    torch, transformers = require_torch(), require_oracle("transformers")
+    folder = download(SMOLVLM)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tile = f"<fake_token_around_image><global-img>{'<image>' * 64}<fake_token_around_image>"
+    tokens = tokenizer.encode(f"<|im_start|>User:{tile}What is this?<end_of_utterance>\nAssistant:")
+    pixels = np.full((512, 512, 3), 255, np.uint8)
+    pixels[np.hypot(*(np.indices((512, 512)) - 256)) < 150] = (220, 30, 30)
+    start = tokens.index(tokenizer.convert_tokens_to_ids("<image>"))
+    image = ImageRows(start=start, grid=(8, 8), digest=b"disc", pixels=lambda: pixels)
+    reply = serve(folder, kernels="auto", threads=1).run(ModelInput(tokens, images=[image]), 12)
+    assert "red" in tokenizer.decode(reply.ids).lower()
+
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype="float32")
+    values = torch.tensor(pixels / 127.5 - 1).float().permute(2, 0, 1)[None, None]
+    with torch.no_grad():
+        logits = model(torch.tensor([tokens + reply.ids]), pixel_values=values).logits
+    expected = logits[0, len(tokens) - 1 :].log_softmax(-1)[range(len(reply.ids)), reply.ids]
+    # ds4 runs this model in bfloat16, whose logits near 20 lie 0.125 apart.
+    assert reply.logprobs == pytest.approx(expected.tolist(), abs=0.15)

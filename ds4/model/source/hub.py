@@ -53,7 +53,9 @@ _MLX_LM_FILES = [pattern for pattern in DEFAULT_ALLOW_PATTERNS if "safetensors" 
 _IGNORED = [".*", "*/*.model"]
 _HUB_ADDRESS = re.compile(r"^(https?://)?(huggingface|hf)\.co/")
 _REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
-TOWER = re.compile(r"(^|\.)(visual|vision_\w+|audio_tower|multi_modal_projector)\.")
+TOWER = re.compile(
+    r"(^|\.)(visual|vision_\w+|embed_vision|connector|audio_tower|multi_modal_projector)\."
+)
 
 
 class UnknownModelError(ModelError):
