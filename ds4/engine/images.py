@@ -118,6 +118,10 @@ class ImageEncoder:
         self._rebuilding = None
         self._keep_only(set())
 
+    def forget(self) -> None:
+        """Free the features of recent images."""
+        self._recent.clear()
+
     def close(self) -> None:
         self.rest()
         self._decoders.shutdown(wait=False, cancel_futures=True)

@@ -54,6 +54,7 @@ class StepLoop:
 
     def give_up_memory(self, spare_latest: bool) -> None:
         """The system is short of memory: free at least half of what the checkpoints hold."""
+        self._images.forget()
         if freed := self.cache.halve(spare_latest):
             device.release_pool()
             return_freed_memory()

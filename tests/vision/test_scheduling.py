@@ -86,6 +86,25 @@ def test_a_cancelled_request_stops_the_tower(scene, serve, monkeypatch):
     assert (reply.outcome.reason, driver.idle_status().encoded_images) == ("cancelled", 0)
 
 
+def test_a_preempted_reply_goes_on_at_its_shifted_positions(vision_model, serve):
+    scene = Scene(vision_model, "qwen3_5")
+    driver = serve(scene.model.path, checkpoint_mb=0)
+
+    def preempt(reply):
+        if len(reply.tokens) == 4:
+            driver.engine._mail.put(evict)
+
+    def evict(loop):
+        (sequence,) = loop.scheduler.running
+        sequence.in_flight = False
+        assert loop.scheduler._preempt(sequence)
+
+    scene.assert_right(driver.run(scene.prompt, REPLY_TOKENS, on_token=preempt))
+    status = driver.idle_status()
+    assert status.forwarded_tokens > 2 * len(scene.prompt)
+    assert (scene.decodes, status.encoded_images) == ([1, 1], 2)
+
+
 def test_the_tower_takes_its_memory_at_the_first_image(scene, serve):
     driver = serve(scene.model.path, memory_mb=8)
     driver.run(text(9))
