@@ -47,7 +47,8 @@ def launch(command: Sequence[str], log: Path) -> Iterator[Launched]:
             stdout=output,
             stderr=subprocess.STDOUT,
             # With the user's key, this server would refuse the benchmark's requests.
-            env={name: value for name, value in os.environ.items() if name != "DS4_API_KEY"},
+            # The user's key would shut the client out, and their config would skew the figures.
+            env=os.environ | {"DS4_API_KEY": "", "DS4_CONFIG": os.devnull},
         )
     try:
         with endpoint.connect() as http:

@@ -100,6 +100,10 @@ def test_a_file_that_is_not_the_listeners_own_is_ignored(change):
     ):
         assert len(running_servers("key")) == 1
         (file,) = (cache_folder() / "servers").iterdir()
+        started = pytest.approx(address._start_time(psutil.Process()))
+        place = {"host": "127.0.0.1", "port": stranger.getsockname()[1]}
+        record = {"version": 1, "pid": os.getpid(), "started": started, **place}
+        assert json.loads(file.read_text()) == record
         changes = {
             "pid": {"pid": other.pid, "started": address._start_time(psutil.Process(other.pid))},
             "started": {"started": -5},

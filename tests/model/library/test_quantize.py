@@ -5,6 +5,7 @@ import pytest
 from ds4.errors import Ds4Error, ModelError
 from ds4.kernels.ops import Ops
 from ds4.kernels.selection import select_ops
+from ds4.model.architectures.towers.loading import find_vision
 from ds4.model.library.catalogue import Catalogue
 from ds4.model.loading import load_module, weight_bytes
 from ds4.model.quantize import copy, divergence, writing
@@ -13,6 +14,7 @@ from ds4.model.quantize.sensitivity import choose_wide
 from ds4.model.source.find import find_model
 from ds4.paths import quantized_folder
 from ds4.settings import Settings
+from tests.support.folders import prepared
 
 TOKENS = list(range(3, 23))
 
@@ -46,6 +48,15 @@ def test_the_reported_divergence_is_that_of_the_copy_in_mlx_lm(tiny_model, monke
     parts = mlx_lm.utils.load_model(made.path)[0].named_modules()
     wide = {path for path, part in parts if getattr(part, "bits", 0) == 8}
     assert wide == {path for trial in made.trials if trial.widened for path in trial.paths} != set()
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen3_5", "gemma4"])
+def test_a_copy_keeps_its_vision_tower(vision_model, family):
+    original = find_model(str(vision_model(family).path), False)
+    made = copy.quantize(original, 8, select_ops(Settings(threads=1)), quietly)
+    source = find_model(made.name, False)
+    assert made.divergence.nats < 0.01
+    assert find_vision(source, prepared(source.path).runner).family == family
 
 
 def test_a_run_holds_one_layer_at_a_time(tiny_model):
