@@ -53,7 +53,7 @@ def read_config(chosen: Path | None, flags: Flags, model_flags: Flags) -> Config
 
 def _interpret(document: Values, path: Path, flags: Flags, model_flags: Flags) -> ConfigFile:
     version, tables = document.pop("version", VERSION), document.pop("models", {})
-    if version != VERSION:
+    if str(version) != str(VERSION):
         raise argparse.ArgumentTypeError(f"this ds4 reads version {VERSION}, not {version!r}")
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
         raise argparse.ArgumentTypeError('each model needs a table of its own: [models."NAME"]')

@@ -45,7 +45,7 @@ class ServerProcess:
         """Returns the URL."""
         with self._log.open("ab") as log:
             self._log_start = log.tell()
-            keyless = os.environ | {"DS4_API_KEY": ""}
+            keyless = os.environ | {"DS4_API_KEY": "", "DS4_CONFIG": os.devnull}
             self._process = subprocess.Popen(self._command, stdout=log, stderr=log, env=keyless)
         deadline = time.monotonic() + HANG_SECONDS
         while not (found := re.search(r"Serving .* at (http://\S+)\n", self._own_log())):
