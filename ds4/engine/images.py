@@ -93,9 +93,10 @@ class ImageEncoder:
         self._cache.shrink(free_bytes)
         if free_bytes < 0 and not (self.encoded or alone):
             return  # The tower's weights have no room until some other sequence ends.
-        if started := [jobs for sequence, jobs in needs.items() if not sequence.held_resume]:
+        if started := [sequence for sequence in needs if not sequence.held_resume]:
             self._turn += 1
-            self._advance(started[self._turn % len(started)], SHARED_SECONDS)
+            chosen = started[self._turn % len(started)]
+            self._advance(needs[chosen], BACKGROUND_SECONDS if chosen.is_warm else SHARED_SECONDS)
         elif alone:
             wait([job.pixels for job in self._jobs.values()], _DECODE_WAIT_SECONDS)
 
