@@ -234,7 +234,8 @@ class Service:
     def _follow_up(self, turn: Turn) -> None:
         try:
             self._predict_next_turn(turn)
-            self._request_log.record(turn)
+            if not turn.tickets[0].sequence.is_warm:  # Its user has not sent that text yet.
+                self._request_log.record(turn)
         except Exception:
             log.exception("Could not follow up on a request")
         turn.forget()

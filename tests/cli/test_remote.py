@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from ds4.chat.output.loops import LoopDetector
 from ds4.cli.chat.remote import find_remote
 from ds4.cli.chat.screen import Screen
 from ds4.cli.chat.session import Session
@@ -22,6 +23,7 @@ from ds4.server.address import ServerError, announced, running_servers
 from ds4.service.requests import Generation
 from ds4.service.startup import start
 from ds4.settings import Settings
+from tests.server.deployment import wait_until
 from tests.support.flags import configured
 from tests.support.script import Script
 from tests.support.serving import serving
@@ -59,6 +61,22 @@ def test_a_prompt_is_answered_by_the_server(service, monkeypatch, capsys):
         assert [row[0], *row[3:]] == ["tiny-qwen3", "200", "never", url, str(os.getpid())]
     main(["ps"])
     assert capsys.readouterr().out == "No server is running.\n"
+
+
+def test_warming_and_answer_now_go_through_the_server(tiny_model, monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    folder = tiny_model(script=Script(thinking="endless")).path
+    with closing(start(Settings(model=str(folder), kernels="off"))) as own, running(own):
+        # Otherwise the endless thought could be closed as a loop, and not by the key.
+        monkeypatch.setattr(LoopDetector, "push", lambda *_: None)
+        session = Session(find_remote(configured()), Screen(), (), Generation(), lambda: True)
+        session.warm("A long paste. " * 8)
+        wait_until(lambda: own.status().checkpoints)
+        warmed = own.status().forwarded_tokens
+        session.run(["A long paste. " * 8])
+    printed = capsys.readouterr()
+    assert printed.out == f"{ANSWER}\n"
+    assert f"{warmed} prompt tokens ({warmed - 1} cached)" in printed.err
 
 
 def test_flags_that_a_request_cannot_carry_load_a_copy(service, tiny_model):

@@ -1,11 +1,16 @@
-"""The chat in a real process on a terminal. Starting one is slow, so this is one long sitting."""
+"""The chat in a real process on a terminal. Starting one is slow, so there is one long sitting."""
 
 import json
 import os
 import sys
+from types import SimpleNamespace
 
 import pexpect
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
+from prompt_toolkit.output import DummyOutput
 
+from ds4.cli.chat import editor
 from tests.support.script import Script
 
 PROMPT = "ds4>"
@@ -54,3 +59,23 @@ def test_a_sitting(tiny_model, tmp_path):
     assert messages[1:] == ["hello", "hello\nagain", "pasted\nlines", "From a file"]
     # The last may still have been running when the engine shut down.
     assert {turn["choices"][0]["finish"] for turn in turns[:-1]} == {"cancelled"}
+
+
+def test_a_pause_warms_the_prompt_and_enter_ends_a_thought(monkeypatch):
+    paused, backend = [], SimpleNamespace()
+    with create_pipe_input() as keyboard, create_app_session(keyboard, DummyOutput()):
+        monkeypatch.setattr(editor, "create_output", lambda **_: DummyOutput())
+
+        def on_pause(text):
+            paused.append(text)
+            keyboard.send_text(f" more{ENTER}" if text else "")
+
+        lines = editor.typed_lines(backend, on_pause)
+        keyboard.send_text("some text")
+        assert next(lines) == "some text more"
+        assert paused == ["some text", ""]
+
+        for typed, expected in (("", False), ("\n", True), ("typed ahead\n", False)):
+            keyboard.send_text(typed)
+            assert editor.pressed_enter() is expected
+        assert next(lines) == "typed ahead"

@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     from ds4.service.service import Service
 
 
-class Closable(Protocol):
+class Running(Protocol):
     def close(self) -> None: ...
+
+    def answer_now(self) -> None: ...
 
 
 class Backend(Protocol):
@@ -22,7 +24,7 @@ class Backend(Protocol):
     context: int | None
     thinks: bool
 
-    def submit(self, request: ChatRequest, emit: Callable[[Event], None]) -> Closable:
+    def submit(self, request: ChatRequest, emit: Callable[[Event], None]) -> Running:
         """Calls `emit` on another thread. Closing the result cancels the reply."""
 
     def model_names(self) -> list[str]:
@@ -39,7 +41,7 @@ class LocalBackend:
         self._default_name = service.info.name
         self._use(service)
 
-    def submit(self, request: ChatRequest, emit: Callable[[Event], None]) -> Closable:
+    def submit(self, request: ChatRequest, emit: Callable[[Event], None]) -> Running:
         return self._service.submit(request, emit)
 
     def model_names(self) -> list[str]:

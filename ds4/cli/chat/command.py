@@ -94,13 +94,14 @@ def _answer(configuration: Configuration, request: ChatRequest) -> None:
 def _converse(
     configuration: Configuration, system: tuple[Message, ...], generation: Generation
 ) -> None:
-    from ds4.cli.chat.editor import typed_lines
+    from ds4.cli.chat.editor import pressed_enter, typed_lines
     from ds4.cli.chat.screen import Screen
     from ds4.cli.chat.session import Session
 
     screen = Screen()
     with _opened(configuration, screen, note_loading=True) as backend:
-        Session(backend, screen, system, generation).run(typed_lines(backend))
+        session = Session(backend, screen, system, generation, pressed_enter)
+        session.run(typed_lines(backend, session.warm))
 
 
 @contextmanager

@@ -11,13 +11,13 @@ from typing import Any
 
 from ds4.chat.conversation import Message
 from ds4.chat.output.deltas import Reasoning, Text
-from ds4.cli.chat.backend import Closable, choose_model
+from ds4.cli.chat.backend import Running, choose_model
 from ds4.cli.configuration import Configuration
 from ds4.cli.values import user_path
 from ds4.engine.request import DraftCounts
 from ds4.errors import ContextOverflowError, Ds4Error
 from ds4.server.address import RunningServer, ServerError, running_servers
-from ds4.service.events import Event, Failed, Finished, Output, Timings, Usage
+from ds4.service.events import Event, Failed, Finished, Output, Progress, Started, Timings, Usage
 from ds4.service.requests import ChatRequest
 
 _OVERFLOW = re.compile(r"prompt is too long: (\d+) tokens > (\d+) maximum")
@@ -63,16 +63,19 @@ class RemoteBackend:
         self.server, self._fields = server, fields
         self.switch(model)
 
-    def submit(self, request: ChatRequest, emit: Callable[[Event], None]) -> Closable:
+    def submit(self, request: ChatRequest, emit: Callable[[Event], None]) -> Running:
         body = self._fields | {
             "model": self.name,
             "messages": [{"role": m.role, "content": m.content} for m in request.chat.messages],
             "seed": request.generation.sampling.seed,
             "stream": True,
+            "return_progress": True,
             "stream_options": {"include_usage": True},
         }
         if request.chat.thinking.enabled is not None:
             body["think"] = request.chat.thinking.enabled
+        if request.generation.max_tokens == 0:
+            body["max_tokens"] = 0
         return _Stream(self.server, body, emit)
 
     def model_names(self) -> list[str]:
@@ -94,6 +97,7 @@ class RemoteBackend:
 
 class _Stream:
     def __init__(self, server: RunningServer, body: object, emit: Callable[[Event], None]) -> None:
+        self._server, self._id = server, ""
         self._connection = server.connect()
         self._socket = self._connection.sock
         # A load or a long prompt may take any time.
@@ -104,17 +108,24 @@ class _Stream:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
+    def answer_now(self) -> None:
+        control = {"id": self._id, "action": "reasoning_end"}
+        with closing(self._server.connect()) as connection, self._server.explained():
+            self._server.send(connection, "/v1/chat/completions/control", control)
+
     def _read(self, server: RunningServer, body: object, emit: Callable[[Event], None]) -> None:
         try:
             with closing(self._connection), server.explained():
-                for event in _events(server.send(self._connection, "/v1/chat/completions", body)):
+                lines = server.send(self._connection, "/v1/chat/completions", body)
+                for self._id, event in _events(lines):
                     emit(event)
         except Ds4Error as error:
             sizes = _OVERFLOW.search(str(error))
             emit(Failed(0, ContextOverflowError(int(sizes[1]), int(sizes[2])) if sizes else error))
 
 
-def _events(lines: Iterable[bytes]) -> Iterator[Event]:
+def _events(lines: Iterable[bytes]) -> Iterator[tuple[str, Event]]:
+    """Each comes with the id of the reply."""
     reason = None
     for line in lines:
         if not line.startswith(b"data: {"):
@@ -122,14 +133,19 @@ def _events(lines: Iterable[bytes]) -> Iterator[Event]:
         chunk = json.loads(line.removeprefix(b"data: "))
         if "error" in chunk:
             raise ServerError(chunk["error"]["message"])
+        id = chunk["id"]
+        if progress := chunk.get("prompt_progress"):
+            if progress["processed"] == progress["cache"]:
+                yield id, Started(0, progress["total"], progress["cache"], "server")
+            yield id, Progress(0, progress["processed"])
         for choice in chunk["choices"]:
             reason = choice["finish_reason"]
             if text := choice["delta"].get("reasoning_content"):
-                yield Output(0, Reasoning(text))
+                yield id, Output(0, Reasoning(text))
             if text := choice["delta"].get("content"):
-                yield Output(0, Text(text))
+                yield id, Output(0, Text(text))
         if chunk.get("usage"):
-            yield _finished(reason, chunk["usage"], chunk["timings"])
+            yield id, _finished(reason, chunk["usage"], chunk["timings"])
             return
     raise ConnectionError("the reply broke off")
 

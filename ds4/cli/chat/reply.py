@@ -1,5 +1,6 @@
 """One reply, shown as it is generated."""
 
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from queue import SimpleQueue
@@ -21,7 +22,10 @@ class ShownReply:
     interrupted: bool = False
 
 
-def stream_reply(backend: Backend, request: ChatRequest, screen: Screen) -> ShownReply:
+def stream_reply(
+    backend: Backend, request: ChatRequest, screen: Screen, is_impatient: Callable[[], bool] = bool
+) -> ShownReply:
+    """`is_impatient` is asked while the model thinks. True closes the thought."""
     reply = ShownReply()
     inbox: SimpleQueue[Event | None] = SimpleQueue()
 
@@ -30,9 +34,13 @@ def stream_reply(backend: Backend, request: ChatRequest, screen: Screen) -> Show
         reply.interrupted = True
         inbox.put(None)
 
-    with on_interrupt(interrupt), closing(backend.submit(request, inbox.put)):
+    def on_thought() -> None:
+        if is_impatient():
+            running.answer_now()
+
+    with on_interrupt(interrupt), closing(backend.submit(request, inbox.put)) as running:
         try:
-            finished = _show(inbox, reply, screen)
+            finished = _show(inbox, reply, screen, on_thought)
         finally:
             screen.end_reply()
     if finished is not None:
@@ -40,7 +48,12 @@ def stream_reply(backend: Backend, request: ChatRequest, screen: Screen) -> Show
     return reply
 
 
-def _show(inbox: SimpleQueue[Event | None], reply: ShownReply, screen: Screen) -> Finished | None:
+def _show(
+    inbox: SimpleQueue[Event | None],
+    reply: ShownReply,
+    screen: Screen,
+    on_thought: Callable[[], None],
+) -> Finished | None:
     while not reply.interrupted:
         match event := inbox.get():
             case Started():
@@ -49,6 +62,7 @@ def _show(inbox: SimpleQueue[Event | None], reply: ShownReply, screen: Screen) -
                 screen.prefilled(event.computed_tokens)
             case Output(delta=Reasoning(text)):
                 screen.reasoning(text)
+                on_thought()
                 reply.began = True
             case Output(delta=Text(text)):
                 screen.answer(text)

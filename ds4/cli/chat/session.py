@@ -3,13 +3,13 @@
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ds4.chat.conversation import Chat, Message, Thinking
-from ds4.cli.chat.backend import Backend
+from ds4.cli.chat.backend import Backend, Running
 from ds4.cli.chat.reply import stream_reply
 from ds4.cli.chat.screen import Screen
 from ds4.cli.chat.transcript import save_transcript
@@ -33,6 +33,7 @@ COMMANDS = {
 }
 _KEYS = {
     "Ctrl-C": "interrupt the reply, or clear the line",
+    "Enter": "while the model thinks: answer now",
     "Alt-Enter": "start a new line",
     "Up": "recall an earlier message",
     "Tab": "complete a command, a file or a model",
@@ -43,8 +44,14 @@ _COMMAND = re.compile(r"(/[A-Za-z]+)(?:\s+(.*?))?\s*", re.DOTALL)
 
 class Session:
     def __init__(
-        self, backend: Backend, screen: Screen, system: tuple[Message, ...], generation: Generation
+        self,
+        backend: Backend,
+        screen: Screen,
+        system: tuple[Message, ...],
+        generation: Generation,
+        is_impatient: Callable[[], bool] = bool,
     ) -> None:
+        """`is_impatient` is asked while the model thinks. True closes the thought."""
         self._backend = backend
         self._screen = screen
         self._system = system
@@ -53,6 +60,8 @@ class Session:
         self._asked: tuple[Message, ...] = ()
         """The turns of the last request, whether or not it was answered."""
         self._thinking = Thinking()
+        self._is_impatient = is_impatient
+        self._warming: Running | None = None
 
     def run(self, lines: Iterable[str]) -> None:
         self._screen.note(f"{self._describe_model()} /help lists commands.")
@@ -65,6 +74,17 @@ class Session:
                     self._take(line)
                 except Ds4Error as error:
                     self._screen.warn(str(error))
+
+    def warm(self, typed: str) -> None:
+        """Has the model read the message typed so far. An empty one only ends that work."""
+        earlier, self._warming = self._warming, None
+        if typed.strip() and not _COMMAND.fullmatch(typed):
+            request = self._request((*self._turns, Message("user", typed)))
+            request = replace(request, generation=replace(request.generation, max_tokens=0))
+            with suppress(Ds4Error):  # It is reported if the message is sent.
+                self._warming = self._backend.submit(request, lambda event: None)
+        if earlier:
+            earlier.close()
 
     def _take(self, line: str) -> None:
         command = _COMMAND.fullmatch(line)
@@ -139,11 +159,15 @@ class Session:
     def _send(self, text: str) -> None:
         self._answer((*self._turns, Message("user", text)))
 
+    def _request(self, turns: tuple[Message, ...]) -> ChatRequest:
+        return ChatRequest(Chat(self._system + turns, thinking=self._thinking), self._generation)
+
     def _answer(self, turns: tuple[Message, ...]) -> None:
         self._asked = turns
-        chat = Chat(self._system + turns, thinking=self._thinking)
         try:
-            reply = stream_reply(self._backend, ChatRequest(chat, self._generation), self._screen)
+            reply = stream_reply(
+                self._backend, self._request(turns), self._screen, self._is_impatient
+            )
         except ContextOverflowError as error:
             advice = "shorten it, or /clear the conversation" if self._turns else "shorten it"
             raise Ds4Error(
