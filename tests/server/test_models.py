@@ -341,8 +341,8 @@ def test_empty_requests_load_and_unload_and_keep_alive_sets_the_expiry(folder):
         client = server.ollama
 
         def minutes_left():
-            now = datetime.now(UTC)
-            return {m.model: (m.expires_at - now).total_seconds() / 60 for m in client.ps().models}
+            models, now = client.ps().models, datetime.now(UTC)
+            return {m.model: (m.expires_at - now).total_seconds() / 60 for m in models}
 
         assert client.generate("second").done_reason == "load"
         assert 5 < minutes_left()["second"] <= 10 < 1e6 < minutes_left()["first"]
