@@ -56,6 +56,10 @@ def configuration(url: str, api: str) -> dict[str, str]:
         "OPENAI_API_BASE_URL": f"{url}/v1",
         "OPENAI_API_KEY": "unused",
         "RAG_EMBEDDING_ENGINE": api,
+        "RAG_OLLAMA_BASE_URL": url,
+        # Left out, it is OpenAI's own service, whatever OPENAI_API_BASE_URL says.
+        "RAG_OPENAI_API_BASE_URL": f"{url}/v1",
+        "RAG_OPENAI_API_KEY": "unused",
         "RAG_EMBEDDING_MODEL": EMBEDDER,
         "ENABLE_RAG_HYBRID_SEARCH": "true",
         "RAG_RERANKING_ENGINE": "external",
