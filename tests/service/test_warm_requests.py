@@ -36,6 +36,14 @@ def test_typing_on_after_the_last_warm_request(serve, tiny_model, architecture):
     assert answer.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
 
 
+def test_the_last_turns_rebuild_leaves_a_warm_prompt_whole(serve, tiny_model, architecture):
+    service = serve(tiny_model(architecture), kv_disk_space_mb=0)
+    history = ("Hello", Message("assistant", ask(service, "Hello").message.content))
+    ask(service, *history, PASTE[:100], max_tokens=0)
+    service.wait_until_idle()
+    assert ask(service, *history, PASTE[:100], max_tokens=1).computed == 1
+
+
 def warm(driver, prompt, **options):
     return driver.submit(prompt, 0, warm_tokens=len(prompt) - 16, **options)
 

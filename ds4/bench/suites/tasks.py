@@ -40,11 +40,11 @@ def code_edit() -> str:
 
 def numbered_edit() -> str:
     """The file comes as a coding agent reads it, and is to be written back without the numbers."""
-    listing = "\n".join(f"{n:6}\t{line}" for n, line in enumerate(_code().splitlines(), 1))
+    listing = "\n".join(f"{n}\t{line}" for n, line in enumerate(_code().splitlines(), 1))
     return (
-        f"{prose.passage(0)} Here is a Python file with line numbers.\n\n{listing}\n\n"
-        "Write the whole file without the line numbers, and with the variable `total` renamed to "
-        "`result`. Answer with only the code."
+        f"{prose.passage(0)} Here is a Python file.\n\n```python\n{listing}\n```\n\n"
+        "Rewrite the whole file without line numbers, and with the variable `total` renamed to "
+        "`result`."
     )
 
 
