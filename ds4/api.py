@@ -205,7 +205,7 @@ def load(
     """Load a folder or a Hugging Face name. None is the default model for this machine."""
     # Imported late, so that importing ds4 does not load MLX.
     with lenient_file_limit():
-        from ds4.service.checks import checked
+        from ds4.service.options.checks import checked
         from ds4.service.startup import start_any
 
     settings = Settings(

@@ -19,7 +19,7 @@ from ds4.engine import executor
 from ds4.engine import sequence as sequences
 from ds4.engine.drafts import drafting
 from ds4.engine.request import Token
-from ds4.engine.sampler import Drawn
+from ds4.engine.sampling.sampler import Drawn
 from ds4.model.forward.runner import Runner
 from ds4.model.source.find import find_model
 from ds4.model.source.tokenizer import load_tokenizer

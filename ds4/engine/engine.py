@@ -12,10 +12,10 @@ from operator import methodcaller
 from typing import TYPE_CHECKING
 
 from ds4.cache.messages import Rebuild
+from ds4.engine.encoders.turns import turns
 from ds4.engine.request import Listener, Request
 from ds4.engine.sequence import Sequence
 from ds4.engine.status import Status
-from ds4.engine.turns import turns
 from ds4.engine.watchdog import AwakeClock, WatchedListener
 from ds4.errors import EngineError
 from ds4.laptop import MemoryPressure, SleepBlocker, memory_pressure

@@ -10,7 +10,7 @@ from ds4.cache.checkpoint import Checkpoint
 from ds4.engine.batch import BACKGROUND_SECONDS, ChunkSizer, StepTiming, Work
 from ds4.engine.drafts.verification import next_row, verify
 from ds4.engine.request import Token
-from ds4.engine.sampler import Drawn, Scores, draw
+from ds4.engine.sampling.sampler import Drawn, Scores, draw
 from ds4.engine.sequence import Failure, Prefilled, Result, Sampled, Sequence
 from ds4.model.forward.images import PromptImages
 from ds4.model.forward.runner import Runner

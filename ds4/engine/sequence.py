@@ -9,8 +9,8 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING
 
 from ds4.cache.messages import Resume
-from ds4.engine.logit_shifts import LogitShifts
 from ds4.engine.request import DraftCounts, Listener, Outcome, Reason, Request, Token
+from ds4.engine.sampling.logit_shifts import LogitShifts
 from ds4.errors import Ds4Error, EngineError
 from ds4.tokens import ModelInput
 

@@ -19,9 +19,9 @@ from ds4.errors import ContextOverflowError, RequestError
 from ds4.service.choice import Choice
 from ds4.service.context import prompt_after
 from ds4.service.continuation import Continuation
-from ds4.service.defaults import Defaults
 from ds4.service.events import Event, Failed, Finished
 from ds4.service.info import ModelInfo
+from ds4.service.options.defaults import Defaults
 from ds4.service.request_log import RequestLog
 from ds4.service.requests import ChatRequest, CompletionRequest, Generation
 from ds4.service.turn import Turn

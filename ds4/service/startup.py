@@ -18,9 +18,9 @@ from ds4.model.architectures.towers.prompts import find_image_family
 from ds4.model.source.kind import model_kind
 from ds4.model.source.source import ModelSource
 from ds4.model.source.tokenizer import load_tokenizer
-from ds4.service.defaults import Defaults
 from ds4.service.encoders.service import EncoderService
 from ds4.service.info import ModelInfo
+from ds4.service.options.defaults import Defaults
 from ds4.service.request_log import RequestLog
 from ds4.service.service import Service
 from ds4.settings import Settings

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from ds4.engine.request import Sampling
 from ds4.server.common.shapes import Integer, Shape, expecting
-from ds4.service import checks
+from ds4.service.options import checks
 from ds4.service.requests import Generation
 
 # These upper bounds are the HTTP APIs' own. The service checks the rest for every caller.

@@ -21,7 +21,7 @@ from pydantic_core import PydanticCustomError, core_schema
 from ds4.server.http.body import field_name, invalid
 from ds4.server.http.limits import MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
 from ds4.server.http.wire import Json
-from ds4.service import checks
+from ds4.service.options import checks
 
 
 class Shape(BaseModel):

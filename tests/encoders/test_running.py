@@ -10,7 +10,7 @@ import pytest
 
 import ds4
 from ds4.cancellation import AbandonedError, cancellable
-from ds4.engine import turns
+from ds4.engine.encoders import turns
 from ds4.engine.loop import StepLoop
 from ds4.model import memory
 from ds4.model.encoder import EncoderModel

@@ -2,8 +2,9 @@ import threading
 
 import pytest
 
-from ds4.engine import executor, sampler
-from ds4.engine.sampler import Drawn, draw_for
+from ds4.engine import executor
+from ds4.engine.sampling import sampler
+from ds4.engine.sampling.sampler import Drawn, draw_for
 from ds4.errors import EngineError
 from ds4.model.forward.runner import Runner
 from tests.support.driving import PATIENCE, text

@@ -5,9 +5,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from ds4.engine.logit_shifts import LogitShifts
 from ds4.engine.request import Request, Sampling
-from ds4.engine.sampler import Row, draw
+from ds4.engine.sampling.logit_shifts import LogitShifts
+from ds4.engine.sampling.sampler import Row, draw
 from ds4.engine.sequence import Sequence
 from ds4.kernels.ops import Ops
 from tests.support.driving import Reply, text

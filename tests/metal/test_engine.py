@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 from openai import OpenAI
 
-from ds4.engine.sampler import Drawn
+from ds4.engine.sampling.sampler import Drawn
 from ds4.service.startup import start
 from ds4.settings import Settings
 from tests.support.driving import Driver, text

@@ -13,7 +13,7 @@ import pytest
 from ds4.chat.conversation import Thinking
 from ds4.engine.engine import Engine
 from ds4.engine.request import Sampling
-from ds4.service.presets import published_preset
+from ds4.service.options.presets import published_preset
 from ds4.service.requests import CompletionRequest, Generation
 from tests.support.asking import ask, ask_all
 from tests.support.script import Script

@@ -7,7 +7,7 @@ from functools import partial
 
 from ds4.cache.budget import Budget
 from ds4.engine.batch import StepTiming, Work
-from ds4.engine.sampler import draw_for
+from ds4.engine.sampling.sampler import draw_for
 from ds4.model.forward.runner import Runner
 from ds4.speculate.calibration import measure_curve
 from ds4.speculate.drafter import Context, Drafter

@@ -13,7 +13,7 @@ import mlx.core as mx
 
 from ds4.engine.batch import Work
 from ds4.engine.request import Token
-from ds4.engine.sampler import Row, draw
+from ds4.engine.sampling.sampler import Row, draw
 from ds4.engine.sequence import Failure, Result, Sampled, Sequence
 from ds4.kernels.ops import Ops
 from ds4.model.forward.span import Step

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ds4.cancellation import check_cancelled
-from ds4.engine.encoder_engine import EncoderEngine, EncoderProfile
+from ds4.engine.encoders.engine import EncoderEngine, EncoderProfile
 from ds4.errors import ModelError, RequestError
 from ds4.model.architectures.classes import encoder_classes
 from ds4.model.architectures.encoders import bert

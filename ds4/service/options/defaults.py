@@ -7,9 +7,9 @@ from typing import Any
 
 from ds4.chat.conversation import Infill, Thinking
 from ds4.errors import RequestError
-from ds4.service.checks import checked, checked_generation
 from ds4.service.info import ModelInfo
-from ds4.service.presets import Preset, published_preset
+from ds4.service.options.checks import checked, checked_generation
+from ds4.service.options.presets import Preset, published_preset
 from ds4.service.requests import ChatRequest, CompletionRequest
 from ds4.settings import Settings
 

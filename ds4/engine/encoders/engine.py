@@ -10,7 +10,7 @@ import numpy as np
 
 from ds4.cancellation import check_cancelled
 from ds4.engine.build import release_thread
-from ds4.engine.turns import turns
+from ds4.engine.encoders.turns import turns
 from ds4.errors import EngineError, ModelError
 from ds4.model import device, memory
 from ds4.model.encoder import EncoderInput, EncoderModel, Vectors

@@ -1,0 +1,1 @@
+"""Runs embedding models and rerankers. `engine` batches, and `turns` fits that between steps."""

@@ -1,0 +1,1 @@
+"""Turns logits into tokens, each by its own request's settings. Start at `sampler`."""
