@@ -132,7 +132,9 @@ class Gateway:
                 cleanup.callback(handle.close)
                 handles.append(handle)
                 replies += request.generation.n
-            return _Exchange(self, encoder, events, replies, stream, cleanup.pop_all())
+            chats = (each.chat for each in requests if isinstance(each, ChatRequest))
+            has_images = any(message.images for chat in chats for message in chat.messages)
+            return _Exchange(self, encoder, events, replies, stream, has_images, cleanup.pop_all())
 
     def answer_now(self, id: str) -> bool:
         """Closes the thoughts of the open response with this id. False if there is none."""
@@ -168,6 +170,7 @@ class _Exchange(RunningResponse):
         events: EventQueue,
         replies: int,
         stream: bool,
+        has_images: bool,
         cleanup: ExitStack,
     ) -> None:
         self._gateway = gateway
@@ -175,6 +178,7 @@ class _Exchange(RunningResponse):
         self._events = events
         self._unfinished = replies
         self._delivery = Streamed if stream else Whole
+        self._has_images = has_images
         self._cleanup = cleanup
 
     def close(self) -> None:
@@ -193,7 +197,9 @@ class _Exchange(RunningResponse):
             disconnect = asyncio.create_task(self._await_disconnect(receive))
             ticks = asyncio.create_task(self._tick(connection, timeout))
             try:
-                await delivery.begin()
+                # The engine may yet find an old image damaged, and that should be a 400.
+                if not self._has_images:
+                    await delivery.begin()
                 while self._unfinished and not disconnect.done():
                     await self._relay(delivery)
             finally:

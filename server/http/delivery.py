@@ -84,20 +84,25 @@ class Streamed:
         return list(self._encoder.framing.pieces([*frames, *(self._encoder.end() if last else ())]))
 
     async def begin(self) -> None:
-        await self._connection.start(self._encoder.framing.media_type)
+        """Without this call, the status waits for the first frame or keep-alive."""
+        if not self._connection.started:
+            await self._connection.start(self._encoder.framing.media_type)
 
     async def advance(self, pieces: list[bytes]) -> None:
-        if pieces:
-            await self._connection.write(pieces)
-        elif self._connection.silence >= self._keep_alive:
-            await self._connection.write(self._encoder.framing.pieces(self._encoder.keep_alive()))
+        if pieces or self._connection.silence >= self._keep_alive:
+            await self.begin()
+            framing = self._encoder.framing
+            await self._connection.write(pieces or framing.pieces(self._encoder.keep_alive()))
 
     async def end(self, pieces: list[bytes]) -> None:
+        await self.begin()
         await self._connection.write(pieces, last=True)
 
     async def fail(self, pieces: list[bytes], error: Ds4Error) -> None:
+        if not (self._connection.started or pieces):
+            raise error
         failure = self._encoder.framing.pieces(self._encoder.fail(Problem.of(error)))
-        await self._connection.write([*pieces, *failure], last=True)
+        await self.end([*pieces, *failure])
 
 
 class Whole:

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from ds4.cli.main import main
+from tests.support.pictures import noise
 from tests.support.script import Script
 
 SCRIPT = Script()
@@ -119,3 +120,12 @@ def test_a_closed_pipe_ends_it_quietly(tiny_model, monkeypatch):
         process.stdout.close()
         assert process.stderr.read() == b""
         assert process.wait() == 141
+
+
+def test_images_come_before_the_prompt(ds4, vision_model, tmp_path, capsys):
+    noise(1).save(path := tmp_path / "a.jpg")
+    ds4("-p", "Compare", "--image", path, "--image", path, model=vision_model("qwen3_5"))
+    assert "user\n" + "<|vision_start|><|image_pad|><|vision_end|>" * 2 + "Compare" in ds4.prompt()
+    with pytest.raises(SystemExit) as stopped:
+        ds4("-p", "Look", "--image", path)
+    assert "a.jpg: this model cannot see images" in f"{stopped.value}{capsys.readouterr().err}"

@@ -18,6 +18,7 @@ from ds4.service.startup import start
 from ds4.settings import Settings
 from tests.support.flags import configured
 from tests.support.folders import edit_config
+from tests.support.pictures import data_url, noise, saved
 from tests.support.script import Script
 from tests.support.templates import NO_TEMPLATE
 
@@ -170,3 +171,16 @@ def test_the_conversation_goes_on_with_another_model(chat, tiny_model, model_cop
     assert printed.out == f"{SCRIPT.answer_text}\nAhoy\n"
     for said in ("* tiny-qwen3\n", "  pirate\n", "Did you mean pirate?", "weights do not fit"):
         assert said in printed.err
+
+
+def test_an_image_goes_with_the_next_message_and_stays(chat, vision_model, tmp_path):
+    (tmp_path / "a b.png").write_bytes(data := saved(noise(1)))
+    (tmp_path / "notes.png").write_text("Not a picture")
+    show, save = f"/image '{tmp_path}/a b.png'", f"/save {tmp_path}/chat.json"
+    lines = (f"/image {tmp_path}/notes.png", show, "one", "two", save, show, "/clear", "three")
+    turns, printed = chat(*lines, model=vision_model("qwen3_5"))
+    assert "notes.png: the data is not a PNG" in printed.err
+    assert [turn["prompt"].count("<|image_pad|>") for turn in turns] == [1, 1, 0]
+    first = json.loads((tmp_path / "chat.json").read_text())["messages"][0]
+    assert first["content"][0]["image_url"]["url"] == data_url(data)
+    assert "cannot see images" in chat(show, "one")[1].err

@@ -23,6 +23,7 @@ class Backend(Protocol):
     name: str
     context: int | None
     thinks: bool
+    sees: bool
 
     def submit(self, request: ChatRequest, emit: Callable[[Event], None]) -> Running:
         """Calls `emit` on another thread. Closing the result cancels the reply."""
@@ -74,6 +75,7 @@ class LocalBackend:
     def _use(self, service: "Service") -> None:
         self._service = service
         self.name, self.thinks = service.info.name, service.info.thinks
+        self.sees = service.info.sees
         self.context: int | None = service.info.context
 
 

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
-from ds4.chat.conversation import Chat, Message
+from ds4.chat.conversation import Chat, Detail, Image, Message
 from ds4.cli.chat.backend import Backend, LocalBackend
 from ds4.cli.chat.remote import find_remote
 from ds4.cli.configuration import Configuration
@@ -31,6 +31,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("-p", "--prompt", metavar="TEXT", help="answer this, after any piped text, and exit")
     add("--prompt-file", type=Path, metavar="FILE", help="answer the file's text and exit")
     add = group.add_argument
+    add("--image", action="append", metavar="FILE", help="show this with the prompt; repeatable")
+    add(
+        "--image-detail",
+        choices=get_args(Detail),
+        default="auto",
+        help="how finely images are seen (default: auto)",
+    )
     add("--dump-tokens", action="store_true", help="print the prompt's tokens and exit")
     add_prompt_options(parser)
     add_settings(parser)
@@ -42,9 +49,11 @@ def _run(arguments: argparse.Namespace) -> None:
     arguments = configuration.arguments
     # Flags that contradict each other are refused before a pipe is waited for.
     read_settings(arguments)
+    images = _read_images(arguments)
     prompt = _read_prompt(arguments)
     system = (Message("system", arguments.system),) if arguments.system else ()
-    chat = None if prompt is None else Chat((*system, Message("user", prompt)))
+    asked = None if prompt is None else Message("user").with_parts((*images, prompt))
+    chat = None if asked is None else Chat((*system, asked))
     generation = Generation(sampling=Sampling(seed=arguments.seed))
     _show_warnings_and_slow_steps()
     if arguments.dump_tokens:
@@ -55,9 +64,17 @@ def _run(arguments: argparse.Namespace) -> None:
 
         dump_tokens(configuration.settings(), chat)
     elif chat is None:
-        _converse(configuration, system, generation)
+        _converse(configuration, system, generation, images)
     else:
         _answer(configuration, ChatRequest(chat, generation))
+
+
+def _read_images(arguments: argparse.Namespace) -> list[Image]:
+    if not arguments.image:
+        return []
+    from ds4.chat.images.local import local_image
+
+    return [local_image(name, name, arguments.image_detail) for name in arguments.image]
 
 
 def _read_prompt(arguments: argparse.Namespace) -> str | None:
@@ -92,7 +109,10 @@ def _answer(configuration: Configuration, request: ChatRequest) -> None:
 
 
 def _converse(
-    configuration: Configuration, system: tuple[Message, ...], generation: Generation
+    configuration: Configuration,
+    system: tuple[Message, ...],
+    generation: Generation,
+    images: list[Image],
 ) -> None:
     from ds4.cli.chat.editor import pressed_enter, typed_lines
     from ds4.cli.chat.screen import Screen
@@ -100,7 +120,9 @@ def _converse(
 
     screen = Screen()
     with _opened(configuration, screen, note_loading=True) as backend:
-        session = Session(backend, screen, system, generation, pressed_enter)
+        detail = configuration.arguments.image_detail
+        session = Session(backend, screen, system, generation, pressed_enter, detail)
+        session.attach(*images)
         session.run(typed_lines(backend, session.warm))
 
 

@@ -81,7 +81,7 @@ class _Commands(Completer):
         typed = document.text_before_cursor
         command, space, rest = typed.partition(" ")
         rest = rest.lstrip()
-        if space and command in ("/read", "/save"):
+        if space and command in ("/read", "/image", "/save"):
             return PathCompleter(expanduser=True).get_completions(Document(rest), event)
         if space and command == "/model":
             with suppress(Ds4Error):

@@ -12,6 +12,7 @@ from typing import Any
 from ds4.chat.conversation import Message
 from ds4.chat.output.deltas import Reasoning, Text
 from ds4.cli.chat.backend import Running, choose_model
+from ds4.cli.chat.transcript import as_json
 from ds4.cli.configuration import Configuration
 from ds4.cli.values import user_path
 from ds4.engine.request import DraftCounts
@@ -27,7 +28,7 @@ _REQUEST_FLAGS = {
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 }
 """Each is stored under the name of the request's field for it."""
-_CHAT_FLAGS = {"prompt", "prompt_file", "system", "seed", "model"}
+_CHAT_FLAGS = {"prompt", "prompt_file", "image", "image_detail", "system", "seed", "model"}
 
 
 def find_remote(configuration: Configuration) -> "RemoteBackend | None":
@@ -66,7 +67,7 @@ class RemoteBackend:
     def submit(self, request: ChatRequest, emit: Callable[[Event], None]) -> Running:
         body = self._fields | {
             "model": self.name,
-            "messages": [{"role": m.role, "content": m.content} for m in request.chat.messages],
+            "messages": list(map(as_json, request.chat.messages)),
             "seed": request.generation.sampling.seed,
             "stream": True,
             "return_progress": True,
@@ -89,6 +90,7 @@ class RemoteBackend:
         self.context: int | None = models[self.name]["context_length"]
         # The server cannot tell until it has loaded the model.
         self.thinks: bool = models[self.name].get("thinks", True)
+        self.sees: bool = models[self.name].get("sees", True)
 
     def _models(self) -> dict[str, Any]:
         listed = self.server.get("/v1/models")["data"]

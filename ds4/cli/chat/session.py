@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ds4.chat.conversation import Chat, Message, Thinking
+from ds4.chat.conversation import Chat, Detail, Image, Message, Thinking
+from ds4.chat.images.local import local_image
 from ds4.cli.chat.backend import Backend, Running
 from ds4.cli.chat.reply import stream_reply
 from ds4.cli.chat.screen import Screen
@@ -23,6 +24,7 @@ COMMANDS = {
     "/think": "think before answering",
     "/nothink": "answer at once",
     "/read": "FILE: send the file's text as a message",
+    "/image": "FILE: show the image with your next message",
     "/model": "[NAME]: list the models, or go on with another",
     "/system": "[TEXT]: show or set the system message; /system off removes it",
     "/retry": "answer the last message again",
@@ -50,6 +52,7 @@ class Session:
         system: tuple[Message, ...],
         generation: Generation,
         is_impatient: Callable[[], bool] = bool,
+        detail: Detail = "auto",
     ) -> None:
         """`is_impatient` is asked while the model thinks. True closes the thought."""
         self._backend = backend
@@ -62,6 +65,17 @@ class Session:
         self._thinking = Thinking()
         self._is_impatient = is_impatient
         self._warming: Running | None = None
+        self._detail: Detail = detail
+        self._images: tuple[Image, ...] = ()
+        """Those that will go with the next message."""
+
+    def attach(self, *images: Image) -> None:
+        """Raises Ds4Error if the model cannot see."""
+        for image in images:
+            if not self._backend.sees:
+                raise Ds4Error(f"{self._backend.name} cannot see images.")
+            self._images += (image,)
+            self._screen.note(f"{image.place} will go with your next message.")
 
     def run(self, lines: Iterable[str]) -> None:
         self._screen.note(f"{self._describe_model()} /help lists commands.")
@@ -79,7 +93,7 @@ class Session:
         """Has the model read the message typed so far. An empty one only ends that work."""
         earlier, self._warming = self._warming, None
         if typed.strip() and not _COMMAND.fullmatch(typed):
-            request = self._request((*self._turns, Message("user", typed)))
+            request = self._request(self._turns_with(typed))
             request = replace(request, generation=replace(request.generation, max_tokens=0))
             with suppress(Ds4Error):  # It is reported if the message is sent.
                 self._warming = self._backend.submit(request, lambda event: None)
@@ -98,6 +112,8 @@ class Session:
                 self._set_thinking(name == "/think")
             case ("/read", name):
                 self._send(read_prompt(_find_file(name, "/read")))
+            case ("/image", name):
+                self.attach(local_image(_find_file(name, "/image"), name, self._detail))
             case ("/model", name):
                 self._set_model(name)
             case ("/system", text):
@@ -107,7 +123,7 @@ class Session:
             case ("/save", name):
                 self._save(name)
             case ("/clear", ""):
-                self._turns = self._asked = ()
+                self._turns = self._asked = self._images = ()
                 self._screen.note("Started a new conversation.")
             case (name, _) if name in COMMANDS:
                 raise Ds4Error(f"{name} goes on a line of its own.")
@@ -157,7 +173,11 @@ class Session:
         self._screen.note(f"Saved the conversation to {path}.")
 
     def _send(self, text: str) -> None:
-        self._answer((*self._turns, Message("user", text)))
+        turns, self._images = self._turns_with(text), ()
+        self._answer(turns)
+
+    def _turns_with(self, text: str) -> tuple[Message, ...]:
+        return (*self._turns, Message("user").with_parts((*self._images, text)))
 
     def _request(self, turns: tuple[Message, ...]) -> ChatRequest:
         return ChatRequest(Chat(self._system + turns, thinking=self._thinking), self._generation)
