@@ -10,7 +10,7 @@ from ds4.cache.checkpoint import Checkpoint
 from ds4.engine.batch import BACKGROUND_SECONDS, ChunkSizer, StepTiming, Work
 from ds4.engine.drafts.verification import next_row, verify
 from ds4.engine.request import Token
-from ds4.engine.sampling.sampler import Drawn, Scores, draw
+from ds4.engine.sampling.sampler import Drawn, Scores, draw, reads_history
 from ds4.engine.sequence import Failure, Prefilled, Result, Sampled, Sequence
 from ds4.model.forward.images import PromptImages
 from ds4.model.forward.runner import Runner
@@ -83,18 +83,23 @@ class Executor:
             yield from self._abandon(batch, error)
             return
         self._layout_seconds = time.perf_counter() - started
-        if self._in_flight is not None:
+        has_drafts = any(work.draft for work in batch)
+        if self.is_ahead and (has_drafts or any(reads_history(work.sequence) for work in batch)):
             # The device works on this pass while the host reads the tokens of the one before.
             mx.async_eval(step.state if step.logits is None else step.logits)
             yield from self._read_tokens()
-        if any(work.draft for work in batch):
+        if has_drafts:
             yield from verify(batch, step, self._runner.ops)
             return
 
-        self._in_flight = yield from self._sample(batch, spans, step)
+        drawn = yield from self._sample(batch, spans, step)
         # An array named here is held until the step ends, and the next step would have to copy
         # it to write to it. So the caches are not named: the tokens depend on them anyway.
-        mx.async_eval(self._in_flight.arrays() if self._in_flight else [])
+        mx.async_eval(drawn.arrays() if drawn else [])
+        yield from self._read_tokens()
+        self._in_flight = drawn
+        for row in drawn.rows if drawn else ():
+            row.sequence.in_flight = row.sequence.awaits(row.position)
         for work, marks in zip(batch, step.marks, strict=True):
             if marks and work.sequence.checkpoint:
                 work.sequence.checkpoint.keep(marks)
@@ -162,20 +167,17 @@ class Executor:
         if not works:
             return None
         try:
-            drawn = self._draw(step, works)
+            return self._draw(step, works)
         except Exception:
+            # A sequence that fails must first get the token that its cache already holds.
+            yield from self._read_tokens()
             for index, work in list(works.items()):
                 try:
                     self._draw(step, {index: work})
                 except Exception as error:
                     del works[index]
                     yield Failure(work.sequence, error)
-            if not works:
-                return None
-            drawn = self._draw(step, works)
-        for row in drawn.rows:
-            row.sequence.in_flight = row.sequence.awaits(row.position)
-        return drawn
+            return self._draw(step, works) if works else None
 
     def _draw(self, step: Step, works: dict[int, Work]) -> Drawn:
         """`works` is keyed by each one's row of the logits."""

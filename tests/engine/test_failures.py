@@ -30,7 +30,7 @@ def test_an_error_in_one_requests_sampler_ends_that_request_only(
     drive, architecture, overlap, monkeypatch
 ):
     def fragile(sequence, position):
-        if sequence.seed == 13 and sequence.generated == 3:
+        if sequence.seed == 13 and position == 9 + 3:
             raise ValueError("boom")
         return draw_for(sequence, position)
 

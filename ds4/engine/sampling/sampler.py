@@ -91,6 +91,17 @@ def _values(values: mx.array) -> list[Any]:
     return cast(list[Any], values.tolist())
 
 
+def reads_history(sequence: Sequence) -> bool:
+    """Whether the host must know a token before it can lay out the draw of the next."""
+    sampling = sequence.request.sampling
+    return bool(
+        sequence.request.constrained
+        or sampling.presence_penalty
+        or sampling.frequency_penalty
+        or sampling.repetition_penalty not in (None, 1)
+    )
+
+
 def draw(logits: mx.array, rows: list[Row], ops: Ops) -> Drawn:
     """Lays out a draw from each row of [rows, vocabulary] logits. Nothing is evaluated."""
     steered = _mask(_shift(_penalize_repeats(logits, rows), rows), rows)
