@@ -23,7 +23,8 @@ std::vector<float> floats_of(const mx::array& array) {
 }
 
 bool share_inputs(const Matrix& a, const Matrix& b) {
-  return a.width == b.width && a.bits == b.bits && a.group == b.group;
+  return a.width == b.width && a.bits == b.bits && a.group == b.group &&
+         (a.bits || a.type == b.type);
 }
 
 }  // namespace

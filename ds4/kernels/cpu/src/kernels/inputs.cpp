@@ -32,7 +32,9 @@ Inputs::Inputs(const Matrix& format, Type precision, int rows, Scratch& memory)
       width(format.width),
       bits(format.bits),
       group(format.group),
-      integer(format.bits && precision != Type::float32) {
+      integer(format.bits && precision != Type::float32),
+      bfloat16(!format.bits && format.type == Type::bfloat16 && precision == Type::bfloat16 &&
+               width % 2 == 0 && multiplies_bfloat16()) {
   // The integer form and its sums take less memory than the floats would.
   floats = memory.get(size_t(rows) * width);
   codes = reinterpret_cast<int16_t*>(floats);
@@ -41,6 +43,11 @@ Inputs::Inputs(const Matrix& format, Type precision, int rows, Scratch& memory)
 }
 
 void Inputs::set(int row, const float* values) const {
+  if (bfloat16) {
+    char* to = reinterpret_cast<char*>(codes + size_t(row) * width);
+    from_float32(values, width, Type::bfloat16, to);
+    return;
+  }
   if (!integer) {
     std::copy_n(values, width, floats + size_t(row) * width);
     return;

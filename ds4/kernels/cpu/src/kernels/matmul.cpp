@@ -65,6 +65,26 @@ void multiply_integers(const QuantizedPanel& panel, const Inputs& inputs, float*
   });
 }
 
+template <int Rows>
+void multiply_bfloat16(const Column* column, const Inputs& inputs, int first, float* out,
+                       Lookahead ahead) {
+  const ptrdiff_t width = inputs.width;
+  const int16_t* x = inputs.codes + first * width;
+  Floats sums[Rows][2] = {};
+  for (const int16_t* end = x + width; x < end; x += 2, column++) {
+    ahead.fetch(sizeof(Column) / 2);
+    DS4_UNROLL for (int r = 0; r < Rows; r++) {
+      Ints input = splat(load<int32_t>(x + r * width));
+      sums[r][0] = add_bfloat16_pairs(sums[r][0], column->half[0], input);
+      sums[r][1] = add_bfloat16_pairs(sums[r][1], column->half[1], input);
+    }
+  }
+  DS4_UNROLL for (int r = 0; r < Rows; r++) {
+    store(out + r * kPanel, sums[r][0]);
+    store(out + r * kPanel + kLanes, sums[r][1]);
+  }
+}
+
 // A panel's scales or biases, as float32.
 const Column* group_columns(const Matrix& matrix, const char* all, int first, Scratch& memory) {
   int groups = matrix.groups(), row_bytes = groups * size_of(matrix.type);
@@ -117,6 +137,11 @@ void multiply_panel(const Matrix& matrix, const Inputs& inputs, int first, float
     multiply_floats(panel, type, inputs.width, inputs.floats, inputs.width, inputs.rows, out,
                     kPanel, ahead);
   };
+  if (inputs.bfloat16) {
+    return in_tiles<kTile>(inputs.rows, [&](int row, auto tile) {
+      multiply_bfloat16<tile>(words, inputs, row, out + row * kPanel, ahead);
+    });
+  }
   if (!matrix.bits) return with_floats(words, matrix.type);
   QuantizedPanel panel{words, group_columns(matrix, matrix.scales, first, memory.scales),
                        group_columns(matrix, matrix.biases, first, memory.biases)};

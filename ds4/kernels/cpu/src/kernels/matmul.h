@@ -38,6 +38,7 @@ struct Inputs {
 
   int rows, width, bits, group;
   bool integer;
+  bool bfloat16;  // held in `codes`, for bfloat16 weights on a CPU that multiplies that type
   float* floats;
   int16_t* codes;     // ordered as the weights' codes come out of a word
   float* steps;       // what 1 stands for in each row's codes

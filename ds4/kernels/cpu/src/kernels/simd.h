@@ -55,6 +55,14 @@ DS4_INLINE Ints add_pairs(Ints total, Words a, Ints b) {
   return total;
 }
 
+inline bool multiplies_bfloat16() { return __builtin_cpu_supports("avx512bf16"); }
+
+// The same for two bfloat16 halves. As assembly it needs no build of its own for such CPUs.
+DS4_INLINE Floats add_bfloat16_pairs(Floats total, Words a, Ints b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
+  return total;
+}
+
 // 16 bytes from each of the rows that lie `step` bytes apart.
 DS4_INLINE Floats load_quads(const char* from, size_t step) {
   __m512 x = _mm512_castps128_ps512(load<__m128>(from));
@@ -98,6 +106,9 @@ DS4_INLINE Ints add_pairs(Ints total, Words a, Ints b) {
   asm("" : "+x"(total));
   return total;
 }
+
+inline bool multiplies_bfloat16() { return false; }
+DS4_INLINE Floats add_bfloat16_pairs(Floats, Words, Ints) { __builtin_trap(); }
 
 DS4_INLINE Floats load_quads(const char* from, size_t step) {
   return _mm256_insertf128_ps(_mm256_castps128_ps256(load<__m128>(from)), load<__m128>(from + step),
