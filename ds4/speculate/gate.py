@@ -15,6 +15,8 @@ Curve = Sequence[tuple[int, float]]
 
 _MARGIN = 1.03
 """Estimates are rough, so a draft must promise this speed-up to be tried."""
+_MARGIN_PER_STALL = 0.3
+"""A wrong draft that also stalls the device loses more, so it must promise more."""
 _PLAIN_SAMPLES = 3
 _SURE = 0.75
 """Until that many plain steps are timed under a load, only a lookup this likely is verified."""
@@ -63,9 +65,9 @@ class CostGate:
             for index, offer in enumerate(offers)
             for depth, saving in enumerate(_savings(offer.gains))
         )
-        best_wait, best_rows = load.sequences / _MARGIN, 0
         steps, drafting = float(load.sequences), 0.0
         stall = median(self._stall_seconds) / plain
+        best_wait, best_rows = load.sequences / (_MARGIN + _MARGIN_PER_STALL * stall), 0
         for rows, (negated_saving, depth, index) in enumerate(ranked, 1):
             steps += negated_saving
             drafting += offers[index].seconds[depth] / plain if offers[index].seconds else 0

@@ -16,8 +16,8 @@ from ds4.speculate.speculator import Candidate, Speculator
 
 log = logging.getLogger(__name__)
 
-_NEGLIGIBLE_LOOK_SECONDS = 0.06
-"""A look costs the host about 0.2 ms, which is a third of a percent of this much decoding."""
+_NEGLIGIBLE_LOOK_SECONDS = 0.08
+"""A look costs the host about 0.2 ms, which is a quarter of a percent of this much decoding."""
 
 
 class Drafting:
@@ -83,7 +83,7 @@ class Drafting:
         """
         plain_seconds = self._gate.plain_seconds(_load(batch)) or _NEGLIGIBLE_LOOK_SECONDS
         ample = math.ceil(_NEGLIGIBLE_LOOK_SECONDS / plain_seconds)
-        return len(batch) * min(1 + self._misses // 2, ample)
+        return len(batch) * min(1 + self._misses**2 // 12, ample)
 
     def _candidate(self, work: Work, most_rows: int) -> Candidate:
         sequence = work.sequence
