@@ -18,6 +18,8 @@ from tests.support.architectures import CACHE_KINDS
 
 
 def main() -> int:
+    # Under nohup the server would inherit an ignored SIGHUP, and rightly not stop on it.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     parser = argparse.ArgumentParser(
         prog="python -m scripts.soak",
         description="Load a ds4-server of its own on loopback, and check every answer.",
