@@ -1,6 +1,7 @@
 import gc
 import subprocess
 import sys
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -126,7 +127,9 @@ def test_loading_and_closing_leaves_nothing_behind(tiny, caplog):
 
     def counts():
         gc.collect()
-        return np.array([process.num_threads(), process.num_fds(), mx.get_active_memory()])
+        # Another loaded model's watchdog opens a file for a moment each second.
+        files = min(time.sleep(0.05) or process.num_fds() for _ in range(5))
+        return np.array([process.num_threads(), files, mx.get_active_memory()])
 
     process = psutil.Process()
     cycle(), cycle()

@@ -61,6 +61,10 @@ def test_a_rebuild_waits_while_another_response_is_being_sent(serve, tiny_model,
     inbox = queue.SimpleQueue()
     slow = service.submit(chat_request(SECOND, max_tokens=2), inbox.put)
     ask(service, FIRST)
+    # The engine thread may still be inside the call that ended the reply and queues its follow-up.
+    ended = queue.SimpleQueue()
+    service._engine.post(ended.put)
+    ended.get(timeout=120)
     service._follow_ups.submit(lambda: None).result()
     for _ in range(3):
         passed = queue.SimpleQueue()
