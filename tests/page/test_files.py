@@ -8,6 +8,7 @@ def test_the_page_may_reach_only_its_own_server(talker):
     assert response.headers["content-type"] == "text/html; charset=utf-8"
     policy = response.headers["content-security-policy"].split("; ")
     assert "default-src 'none'" in policy
+    policy.remove("trusted-types typesetter")
     assert {rule.split(" ", 1)[1] for rule in policy} == {"'none'", "'self'", "'script'"}
 
 
