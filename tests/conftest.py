@@ -18,7 +18,12 @@ os.environ["DS4_SHARED_MODELS"] = ""
 os.environ["DS4_CONFIG"] = os.devnull
 
 pytest.register_assert_rewrite("tests.support")
-pytest_plugins = ["tests.support.engine_fixtures", "tests.support.pictures", "tests.support.vision"]
+pytest_plugins = [
+    "tests.support.pace",
+    "tests.support.engine_fixtures",
+    "tests.support.pictures",
+    "tests.support.vision",
+]
 
 _SCRATCH = pytest.StashKey[str]()
 

@@ -1,0 +1,55 @@
+"""Keeps the suite short, without changing what any test checks. tests/conftest.py loads it."""
+
+import gc
+import os
+import sys
+
+import pytest
+
+# Many tests start a process, and each would otherwise compile transformers afresh.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+LONGEST_FILES = (
+    "tests/bench/test_step_costs.py",
+    "tests/server/test_models.py",
+    "tests/test_real_model.py",
+    "tests/cluster/",
+    "tests/page/",
+    "tests/cache/",
+    "tests/cli/",
+    "tests/kernels/",
+    "tests/metal/",
+    "tests/model/library/",
+    "tests/robustness/",
+)
+"""These start first, so that no worker begins a long file when the others are nearly done."""
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing the tests makes half a million objects and little garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    def rank(item):
+        places = (n for n, start in enumerate(LONGEST_FILES) if item.nodeid.startswith(start))
+        return next(places, len(LONGEST_FILES))
+
+    items.sort(key=rank)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_older_objects():
+    """Hides what was there before a test file from the garbage collector.
+
+    An engine collects when it closes, and walking all the tests and SDKs would take it longer than
+    most tests run. Whatever the file itself makes is collected as usual.
+    """
+    gc.collect()
+    gc.freeze()
