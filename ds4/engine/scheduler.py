@@ -71,10 +71,15 @@ class Scheduler:
             self._drafting.record(batch, timing)
         self._retire()
         self._cache.end_step()
+        self._budget.allowance.lower_claim(self._live_bytes, is_waiting=bool(self.waiting))
 
     def discard(self, sequence: Sequence) -> None:
         """Drop a sequence's cache instead of storing it."""
         self._release(sequence, keep=False)
+
+    @property
+    def _live_bytes(self) -> int:
+        return sum(sequence.reserved_bytes for sequence in self.running)
 
     def _retire(self) -> None:
         for sequence in self.running:
@@ -160,7 +165,7 @@ class Scheduler:
         return latest if taken[latest.request.group] > taken[newcomer.request.group] + 1 else None
 
     def _try_to_admit(self, sequence: Sequence) -> bool | None:
-        """None if it lacks a place or memory, and False if its checkpoint is being read from disk.
+        """None if it lacks a place or memory, and False if it waits for the disk or another model.
 
         True lets the next in turn try, also if this one only waits for a shared prefix.
         """
@@ -176,6 +181,11 @@ class Scheduler:
         free_bytes = self._reserve(sequence, found.plan.most)
         if free_bytes < 0 and self.running:
             return None
+        if not self._budget.allowance.claim(
+            self._live_bytes + sequence.reserved_bytes, is_new=True
+        ):
+            self._cache.shrink(self._budget.cache_bytes - self._live_bytes)
+            return False
         if (acquired := self._cache.acquire(found, sequence.number, free_bytes)) is None:
             return False
         sequence.checkpoint, resume = acquired
@@ -207,7 +217,8 @@ class Scheduler:
         assert sequence.checkpoint.plan is not None
         held = sequence.reserved_tokens, sequence.reserved_bytes
         free_bytes = self._reserve(sequence, sequence.checkpoint.plan.most)
-        if free_bytes < 0 and len(self.running) > 1:
+        is_crowded = free_bytes < 0 and len(self.running) > 1
+        if is_crowded or not self._budget.allowance.claim(self._live_bytes, is_new=False):
             sequence.reserved_tokens, sequence.reserved_bytes = held
             return False
         self._cache.shrink(free_bytes)

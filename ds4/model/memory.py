@@ -1,7 +1,9 @@
 """The process's one memory budget, which models draw on and give back."""
 
 import logging
+import math
 import threading
+import time
 from dataclasses import dataclass
 
 from ds4.errors import ModelError
@@ -11,6 +13,7 @@ from ds4.settings import Settings
 log = logging.getLogger(__name__)
 
 MB = 1 << 20
+_CLAIM_WAIT_SECONDS = 0.02
 
 
 @dataclass(kw_only=True)
@@ -23,16 +26,57 @@ class Allowance:
     fixed: bool
     """Whether `most_bytes` was set for this model alone, so that others do not lower it."""
     wired: bool
+    claimed_bytes: int = 0
+    """What its running sequences need, with their working space. It may pass the model's part."""
+    refused_at: float = math.inf
+    """When `claim` first refused the sequence that is now waiting."""
 
     @property
     def total_bytes(self) -> int:
-        """What it may take now: its weights, and an equal part of what the models leave free."""
+        """What it may take now: its weights, and an equal part of what the models leave free.
+
+        What another model has claimed beyond its own part is taken off.
+        """
         if self.fixed:
             return self.most_bytes
+        free_bytes, others = self._shared()
+        part = free_bytes // (1 + len(others))
+        lent = sum(max(0, other.claimed_bytes - part) for other in others)
+        return self.weight_bytes + max(0, part - lent)
+
+    def claim(self, cache_bytes: int, is_new: bool) -> bool:
+        """Whether the running sequences may hold that much, with one that `is_new` or has grown.
+
+        The models' claims fit the budget together, unless only one has any. New sequences go in
+        the order in which they were first refused, so that a long one is not passed for ever.
+        """
+        size = cache_bytes * 4 // 3
+        with _lock:
+            free_bytes, others = self._shared()
+            held = sum(other.claimed_bytes for other in others)
+            fits = not held or size <= max(free_bytes - held, self.total_bytes - self.weight_bytes)
+            is_next = not is_new or all(other.refused_at >= self.refused_at for other in others)
+            if self.fixed or (fits and is_next):
+                self.claimed_bytes = size
+                self.refused_at = math.inf if is_new else self.refused_at
+                return True
+            if is_new:
+                self.refused_at = min(self.refused_at, time.monotonic())
+        if not self.claimed_bytes:
+            time.sleep(_CLAIM_WAIT_SECONDS)  # With nothing to run, its engine would spin.
+        return False
+
+    def lower_claim(self, cache_bytes: int, is_waiting: bool) -> None:
+        """The running sequences now hold only that much. `is_waiting` keeps its place in line."""
+        self.claimed_bytes = cache_bytes * 4 // 3
+        self.refused_at = self.refused_at if is_waiting else math.inf
+
+    def _shared(self) -> tuple[int, list["Allowance"]]:
+        """The bytes that all weights leave, and the other models that share them."""
         others = [other for other in _allowances.copy().values() if other is not self]
         taken = sum(other.most_bytes if other.fixed else other.weight_bytes for other in others)
         free_bytes = max(0, self.most_bytes - self.weight_bytes - taken)
-        return self.weight_bytes + free_bytes // (1 + sum(not other.fixed for other in others))
+        return free_bytes, [other for other in others if not other.fixed]
 
 
 _allowances: dict[threading.Thread, Allowance] = {}
