@@ -94,7 +94,7 @@ class Budget:
         if own and tokens > own:
             log.warning("Context of %d tokens cut to the model's own %d", tokens, own)
             tokens = own
-        fits = bisect_right(range(1, tokens + 1), self._most_cache_bytes, key=self.sequence_bytes)
+        fits = self.longest(tokens)
         if fits < 2:
             most = self.allowance.most_bytes
             raise ModelError(
@@ -105,6 +105,12 @@ class Budget:
             level = logging.WARNING if wanted else logging.INFO
             log.log(level, "Context of %d tokens cut to the %d that fit in memory", tokens, fits)
         return fits
+
+    def longest(self, most_tokens: int, more_weight_bytes: int = 0) -> int:
+        """The longest sequence that fits alone, if the weights grow by that many bytes."""
+        weights = self.weight_bytes + more_weight_bytes
+        alone = replace(self, allowance=replace(self.allowance, weight_bytes=weights, fixed=True))
+        return bisect_right(range(1, most_tokens + 1), alone.cache_bytes, key=self.sequence_bytes)
 
     def store_limits(self, settings: Settings, own_context: int | None) -> StoreLimits:
         if settings.checkpoint_mb is not None:

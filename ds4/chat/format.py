@@ -102,6 +102,9 @@ class ChatFormat:
         self.named_tokens = tokenizer.named
         self.can_infill = self._infill is not None
 
+    def lower_context(self, context: int) -> None:
+        self._context = self._builder.context = context
+
     def prompt(self, chat: Chat) -> Prompt:
         return self._builder.prompt(chat)
 

@@ -63,7 +63,8 @@ def build_loop(
     vision = host.find_vision(source, runner)
     if isinstance(vision, str) and source.config.get("vision_config"):
         log.warning("This model serves text only: %s", vision)
-    loop = StepLoop(scheduler, executor, ImageEncoder(vision, budget, cache), cache, budget)
+    images = ImageEncoder(vision, budget, cache, context)
+    loop = StepLoop(scheduler, executor, images, cache, budget)
     memory.wire()
     return loop, Profile(
         architecture=model.architecture,
@@ -72,6 +73,7 @@ def build_loop(
         weight_bytes=model.weight_bytes,
         vocabulary=runner.vocabulary,
         context=context,
+        context_beside_tower=images.context,
         kernels=runner.ops.name,
         verdicts=verdicts,
         vision=None if isinstance(vision, str) else vision.family,

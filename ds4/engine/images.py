@@ -48,7 +48,9 @@ class ImageEncoder:
     position once reasoning is dropped before it, or because the nearest mark lies before it.
     """
 
-    def __init__(self, vision: Vision | str, budget: Budget, cache: PrefixCache) -> None:
+    def __init__(
+        self, vision: Vision | str, budget: Budget, cache: PrefixCache, context: int
+    ) -> None:
         """In place of a tower, `vision` may say why there is none."""
         self._vision = vision
         self._budget = budget
@@ -61,6 +63,10 @@ class ImageEncoder:
         self._has_memory = False
         self._turn = 0
         self.encoded = 0
+        self._tower_bytes = 0 if isinstance(vision, str) else vision.weight_bytes + most_bytes
+        # A tower that leaves no room at all is never loaded, so it takes nothing from the context.
+        self.context = budget.longest(context, self._tower_bytes) or context
+        """What is left of the model's context beside the tower."""
 
     def step(self, running: list[Sequence], alone: bool) -> Iterator[Result]:
         """Work briefly on the running sequences' images. `alone` says that no pass could run.
@@ -70,6 +76,8 @@ class ImageEncoder:
         """
         needs: dict[Sequence, list[_Job]] = {}
         for sequence in running:
+            if self._has_memory:
+                sequence.fit_into(self.context)
             if sequence.input.images and not sequence.has_ended:
                 try:
                     sequence.images = sequence.images or self._images_of(sequence.input)
@@ -163,7 +171,7 @@ class ImageEncoder:
         if self._has_memory:
             return
         assert isinstance(self._vision, Vision)
-        size, budget = self._vision.weight_bytes + int(self._recent.maxsize), self._budget
+        size, budget = self._tower_bytes, self._budget
         if budget.cache_bytes_beside(size) < max(sequence_bytes, 1):
             raise RequestError(
                 f"the vision tower needs {size / MB:.0f} MB, which with this prompt does not fit "

@@ -4,7 +4,7 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
@@ -148,6 +148,12 @@ class Sequence:
         if self.images is None or self.held_resume:
             return 0
         return self.images.span_end(self.computed, self.computed + tokens) - self.computed
+
+    def fit_into(self, context: int) -> None:
+        """End the reply at that length, or with its next token if it is longer already."""
+        most = max(context - self.prompt_length, self.generated + self.in_flight + 1)
+        if most < self.request.max_tokens:
+            self.request = replace(self.request, max_tokens=most)
 
     def awaits(self, position: int) -> bool:
         """Whether it wants a token there. False once it has ended, or tokens were forced."""

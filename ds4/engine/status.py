@@ -27,7 +27,7 @@ class Status(CacheStatus):
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
-    """The facts about the loaded model, which never change."""
+    """The facts about the loaded model."""
 
     architecture: str
     parameters: int
@@ -39,5 +39,7 @@ class Profile:
     verdicts: tuple[Verdict, ...]
     vision: VisionFamily | None = None
     """The family whose images the model takes, or None if it takes none."""
+    context_beside_tower: int | None = None
+    """What the memory budget leaves of `context` once the model has been shown an image."""
     vision_refusal: str = "it has no vision tower"
     """Why it takes none, as a clause that can follow "this model cannot see images:"."""

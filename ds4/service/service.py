@@ -69,6 +69,8 @@ class Service:
         `emit` is called on the engine thread, and must not block.
         """
         request = self._defaults.resolve(request)
+        if isinstance(request, ChatRequest) and any(each.images for each in request.chat.messages):
+            self._make_room_for_tower()
         prompt = self._prompt(request)
         if not (prompt.may_be_finished and isinstance(request, ChatRequest)):
             return self._start(request, prompt, emit)
@@ -194,6 +196,13 @@ class Service:
         self._engine.close()
         self._follow_ups.shutdown()
         self._request_log.close()
+
+    def _make_room_for_tower(self) -> None:
+        context = self.info.context_beside_tower
+        if self.info.sees and context and context < self.info.context:
+            log.warning("Context cut to the %d tokens that fit beside the vision tower", context)
+            self._chats.lower_context(context)
+            self.info = replace(self.info, context=context)
 
     def _with_defaults(self, chat: Chat) -> ChatRequest:
         request = self._defaults.resolve(ChatRequest(chat))

@@ -178,3 +178,16 @@ def test_the_python_api_takes_paths_bytes_and_pillow_images(seer, tmp_path):
                 model.chat("What?", images=[bad])
     finally:
         ds4.api._open_services.discard(seer.service)
+
+
+def test_the_context_falls_to_what_fits_beside_the_tower(vision_model):
+    with deploy(vision_model("smolvlm"), memory_mb=3) as server:
+        before = server.openai.models.retrieve("any").context_length
+        server.post(CHAT, messages=[user(chat_part(file(1)))], max_tokens=1)
+        after = server.openai.models.retrieve("any").context_length
+        assert after < before
+        refusal = assert_refused(server.send("/v1/completions", prompt=[70] * after), 400)
+        assert f"{after - 1} maximum" in refusal
+        server.settle()
+        budget = server.service._engine._budget
+        assert budget.sequence_bytes(after) <= budget.cache_bytes < budget.sequence_bytes(before)

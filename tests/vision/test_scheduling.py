@@ -118,9 +118,19 @@ def test_the_tower_takes_its_memory_at_the_first_image(scene, serve):
 
 def test_a_tower_that_does_not_fit_is_refused_and_text_is_still_served(scene, serve):
     driver = serve(scene.model.path, memory_mb=8)
-    driver.loop._images._vision.weight_bytes = 8 * MB
+    driver.loop._images._tower_bytes = 8 * MB
     reply = driver.submit(scene.prompt)
     driver.wait(reply)
     assert isinstance(reply.error, RequestError)
     assert "--memory-mb" in str(reply.error)
     driver.assert_cold(driver.run(text(9)))
+
+
+def test_a_reply_that_began_before_the_first_image_ends_where_the_tower_leaves_room(scene, serve):
+    driver = serve(scene.model.path)
+    context = driver.loop._images.context = len(scene.prompt) + REPLY_TOKENS
+    with driver.paused():
+        stream, seeing = driver.submit(text(5, 3), 2000), driver.submit(scene.prompt, REPLY_TOKENS)
+    driver.wait(stream, seeing)
+    scene.assert_right(seeing)
+    assert len(stream.tokens) == context - 5
