@@ -77,7 +77,8 @@ def _capabilities(gateway: Gateway, listing: Listing) -> list[str]:
     if listing.model.kind != "chat":
         return ["embedding" if listing.model.kind == "embedding" else "rerank"]
     able = listing.info or gateway.models.abilities(listing.model)
-    optional = {"thinking": able.thinks, "insert": able.can_infill, "vision": able.sees}
+    sees = (listing.info or listing.model).sees
+    optional = {"thinking": able.thinks, "insert": able.can_infill, "vision": sees}
     return ["completion", "tools", *(name for name, has in optional.items() if has)]
 
 

@@ -47,6 +47,7 @@ def _describe(listing: Listing, name: str) -> Json:
         "quantization": model.quantization,
         "weight_bytes": model.weight_bytes,
         "calls_tools": model.kind == "chat",
+        "sees": (listing.info or model).sees,
         "type": "model",
         "display_name": name,
         "created_at": datetime.fromtimestamp(int(model.modified), UTC).isoformat(),
@@ -64,7 +65,6 @@ def _found_at_load(info: ModelInfo) -> Json:
     return {
         "vocabulary": info.vocabulary,
         "thinks": info.thinks,
-        "sees": info.sees,
         "kernels": info.kernels,
         "stop_tokens": [asdict(token) for token in info.stop_tokens],
         "stop_warnings": info.stop_warnings,

@@ -438,3 +438,18 @@ def test_the_command_saves_each_loaded_model_on_sigterm(folder, tmp_path, flags,
         assert "Traceback" not in process.stderr.read()
     assert process.returncode == 0
     assert len({file.parent for file in stored_files(tmp_path)}) == len(set(answering))
+
+
+def test_a_model_is_known_to_see_before_it_is_loaded(folder, vision_model, tmp_path):
+    shutil.copytree(folder / "first", tmp_path / "first")
+    for name in ("seer", "stripped"):
+        shutil.copytree(vision_model("qwen3_5").path, tmp_path / name)
+    weights = str(tmp_path / "stripped" / "model.safetensors")
+    kept = {name: array for name, array in mx.load(weights).items() if "vis" not in name}
+    mx.eval(kept)
+    mx.save_safetensors(weights, kept)
+    with several(tmp_path) as server:
+        assert [model.id for model in server.openai.models.list() if model.sees] == ["seer"]
+        assert "vision" in server.ollama.show("seer").capabilities
+        assert "vision" not in server.ollama.show("stripped").capabilities
+        assert loaded(server) == {"first"}

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ds4.errors import ModelError
+from ds4.model.architectures.towers.loading import has_tower
 from ds4.model.library.local_model import LocalModel
 from ds4.model.library.places import Entry
 from ds4.model.source.config import check_config, head_kind
@@ -47,12 +48,9 @@ def _describe(entry: Entry) -> LocalModel:
         raise ModelError(f"{entry.name} is a draft head, for --draft-model")
     if not has_vocabulary(entry.path):
         raise ModelError(f"{entry.path} has no tokenizer.json or tokenizer.model")
-    tensors = {
-        name: tensor
-        for file in files
-        for name, tensor in _header(file).items()
-        if name != "__metadata__" and not TOWER.search(name)
-    }
+    stored = {name: tensor for file in files for name, tensor in _header(file).items()}
+    stored.pop("__metadata__", None)
+    tensors = {name: tensor for name, tensor in stored.items() if not TOWER.search(name)}
     packing = source.config.get("quantization") or source.config.get("quantization_config")
     packing = packing if isinstance(packing, dict) else {}
     return LocalModel(
@@ -68,6 +66,7 @@ def _describe(entry: Entry) -> LocalModel:
         quantization=_format_name(packing),
         parameters=_count_parameters(tensors, packing),
         origin=entry.origin,
+        sees=has_tower(source, stored),
     )
 
 

@@ -23,3 +23,5 @@ class LocalModel:
     parameters: int
     aliases: tuple[str, ...] = ()
     origin: Origin = "folder"
+    sees: bool = False
+    """Whether its files hold a vision tower that ds4 can use. A load may yet find it damaged."""

@@ -12,7 +12,6 @@ from ds4.chat.prompt.replay import SampledTurn
 from ds4.chat.prompt.template import load_template
 from ds4.engine.host import Host
 from ds4.errors import Ds4Error, ModelError, RequestError
-from ds4.model.architectures.towers.prompts import find_image_family
 from ds4.model.library.catalogue import Catalogue
 from ds4.model.library.local_model import LocalModel
 from ds4.model.library.pull import pull
@@ -117,8 +116,7 @@ class ModelLoader:
         except Ds4Error:
             return Abilities()  # A request for the model will be told the cause.
         infill = find_infill_format(tokenizer, Escaper(tokenizer, ()))
-        sees = not isinstance(find_image_family(source, tokenizer), str)
-        return Abilities(thinker.thinks, infill is not None, sees)
+        return Abilities(thinker.thinks, infill is not None)
 
     def _settings_for(self, model: LocalModel) -> Settings:
         given = self._settings

@@ -20,7 +20,6 @@ _KINDS = {"chat": "a chat model", "embedding": "an embedding model", "reranker":
 class Abilities(NamedTuple):
     thinks: bool = False
     can_infill: bool = False
-    sees: bool = False
 
 
 class Library(Protocol):

@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections.abc import Iterable
 from typing import Any
 
 import mlx.core as mx
@@ -56,6 +57,14 @@ def vision_family(source: ModelSource) -> VisionFamily | None:
     """What the config alone promises. Only `find_vision` checks the weights."""
     kind = _TOWERS.get(str(source.config.get("model_type")))
     return kind.family if kind and source.config.get("vision_config") else None
+
+
+def has_tower(source: ModelSource, tensor_names: Iterable[str]) -> bool:
+    """Whether the config promises a tower that ds4 can use, and its weights were kept."""
+    if vision_family(source) is None:
+        return False
+    prefix = _TOWERS[source.config["model_type"]].prefix
+    return any(re.match(prefix, name) for name in tensor_names)
 
 
 def find_vision(source: ModelSource, runner: Runner) -> Vision | str:
