@@ -17,7 +17,7 @@ from ds4.errors import RequestError
 from ds4.file_limit import lenient_file_limit
 from ds4.service.events import Finished, Output
 from ds4.service.requests import ChatRequest, CompletionRequest, Generation
-from ds4.settings import Settings
+from ds4.settings import Pooling, Settings
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -201,6 +201,7 @@ def load(
     memory_mb: int | None = None,
     trust_remote_code: bool = False,
     chat_template: str | os.PathLike[str] | None = None,
+    pooling: Pooling | None = None,
 ) -> Model:
     """Load a folder or a Hugging Face name. None is the default model for this machine."""
     # Imported late, so that importing ds4 does not load MLX.
@@ -214,6 +215,7 @@ def load(
         memory_mb=int(checked("memory_mb", _plain(memory_mb)) or 0) or None,
         trust_remote_code=bool(checked("trust_remote_code", _switch(trust_remote_code))),
         chat_template=None if chat_template is None else Path(chat_template),
+        pooling=checked("pooling", pooling),
     )
     return Model(start_any(settings))
 

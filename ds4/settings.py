@@ -18,6 +18,8 @@ SpecType = Literal[
     "draft-dflash",
 ]
 
+Pooling = Literal["mean", "cls", "last", "max"]
+
 Parallel = Literal["auto", "tensor", "pipeline"]
 """How a cluster splits the model."""
 
@@ -114,3 +116,5 @@ class Settings:
     """Folders of models, which can then be named without their paths."""
     adapter: Path | None = None
     """A folder with a LoRA in mlx-lm's format."""
+    pooling: Pooling | None = None
+    """How an embedding model makes one vector of its tokens. None is what its files say."""

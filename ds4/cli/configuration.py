@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ds4.model.library.catalogue import Catalogue
     from ds4.model.library.local_model import LocalModel
 
-_OF_ONE_MODEL = {"model", "trust_remote_code", "chat_template", "adapter", "draft_model"}
+_OF_ONE_MODEL = {"model", "trust_remote_code", "chat_template", "adapter", "pooling", "draft_model"}
 """Outside a model's table, these are meant for the model that is named beside them."""
 _OF_THE_PROCESS = {"model", "model_dirs", "memory_mb"}
 

@@ -8,11 +8,11 @@ from functools import partial
 from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 from ds4.cli.speculation import add_speculation, read_speculation
 from ds4.cli.values import folder, number, user_path, whole_number
-from ds4.settings import Settings
+from ds4.settings import Pooling, Settings
 
 _DEFAULTS = Settings()
 
@@ -102,6 +102,7 @@ def _add_model(flags: _Flags) -> None:
     add("--trust-remote-code", action="store_true", help="run Python code that the model ships")
     add("--adapter", type=user_path, metavar="PATH", help="apply a LoRA that mlx-lm trained")
     add("--chat-template", type=Path, metavar="FILE", help="replace the model's Jinja template")
+    add("--pooling", choices=get_args(Pooling), help="for embeddings (default: the model's own)")
     count("-c --ctx", 2, "context in tokens (default: the model's, if it fits)", dest="context")
     count("-n --tokens --max-tokens", 1, "reply limit where a request sets none", dest="max_tokens")
     add("--think", action="store_true", default=None, help="think unless told not to (default)")

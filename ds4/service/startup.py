@@ -46,6 +46,8 @@ def start_any(settings: Settings, host: Host | None = None) -> Service | Encoder
 
 
 def _start_chat(source: ModelSource, settings: Settings, host: Host) -> Service:
+    if settings.pooling:
+        raise ModelError(f"--pooling is for embedding models, and {source.name} is not one")
     log.info("Loading %s", source.name)
     tokenizer = load_tokenizer(source)
     template = load_template(tokenizer, settings.chat_template)

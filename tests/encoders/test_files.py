@@ -76,6 +76,27 @@ def test_a_conversion_that_lost_a_file_is_refused(copy_of, opened, family, name,
         opened(folder)
 
 
+@pytest.mark.parametrize("lost", ["modules.json", "1_Pooling/config.json"])
+@pytest.mark.parametrize(("family", "pooling"), [("bert", "mean"), ("qwen3", "last")])
+def test_a_named_pooling_stands_in_for_lost_files(copy_of, opened, family, pooling, lost):
+    folder = copy_of(family, name="Qwen3-Embedding-8bit")
+    expected = opened(folder).embed(TEXTS).values
+    assert abs(opened(folder, pooling="max").embed(TEXTS).values - expected).max() > 0.01
+    (folder / lost).unlink()
+    with pytest.raises(ModelError, match="--pooling"):
+        opened(folder)
+    np.testing.assert_array_equal(opened(folder, pooling=pooling).embed(TEXTS).values, expected)
+
+
+def test_a_named_pooling_is_refused_where_it_cannot_serve(copy_of, opened, tiny_model):
+    for folder in (tiny_model().path, copy_of("bert", True, name="ranker")):
+        with pytest.raises(ModelError, match="is for embedding models"):
+            opened(folder, pooling="mean")
+    (copy_of("gemma3_text") / "modules.json").unlink()
+    with pytest.raises(ModelError, match=r"modules\.json is missing"):
+        opened(folder.with_name("my-model"), pooling="mean")
+
+
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [

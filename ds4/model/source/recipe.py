@@ -16,6 +16,7 @@ from ds4.model.library.local_model import Kind
 from ds4.model.source.config import positive, read_json
 from ds4.model.source.kind import model_kind, read_modules
 from ds4.model.source.source import ModelSource
+from ds4.settings import Pooling
 
 _POOLING_FLAGS = {
     "pooling_mode_cls_token": "cls",
@@ -52,7 +53,8 @@ class Recipe:
     """The ids of yes and no, for a reranker that is a language model."""
 
 
-def read_recipe(source: ModelSource) -> Recipe:
+def read_recipe(source: ModelSource, pooling: Pooling | None = None) -> Recipe:
+    """`pooling` replaces an embedding model's own, whose files need then not be there."""
     own = _optional(source.path / "sentence_bert_config.json")
     general = _optional(source.path / "config_sentence_transformers.json")
     prompts = {name: text or "" for name, text in (general.get("prompts") or {}).items()}
@@ -72,16 +74,24 @@ def read_recipe(source: ModelSource) -> Recipe:
         template_options=(own.get("processing_kwargs") or {}).get("chat_template") or {},
     )
     if recipe.kind == "reranker":
+        if pooling:
+            raise ModelError(f"--pooling is for embedding models, and {source.name} is not one")
         return _with_scoring(recipe, source, general)
     if "message" in (own.get("modality_config") or {}):
         raise ModelError(f"{source.name} embeds through a chat template, which ds4 does not do")
+    if pooling:
+        recipe = replace(recipe, pooling=("lasttoken" if pooling == "last" else pooling,))
     return _with_modules(recipe, source)
 
 
 def _with_modules(recipe: Recipe, source: ModelSource) -> Recipe:
     modules = [module for module in read_modules(source) if module[0] != "Dropout"]
     if not modules:
-        raise _missing(source.path / "modules.json")
+        # EmbeddingGemma also has dense heads, which no pooling can stand in for.
+        has_heads = source.config.get("model_type") == "gemma3_text"
+        if has_heads or not recipe.pooling:
+            raise _missing(source.path / "modules.json", is_pooling=not has_heads)
+        return replace(recipe, normalize=True)
     names = [name for name, _ in modules]
     dense = [_dense(folder) for name, folder in modules if name == "Dense"]
     normalize = names[-1] == "Normalize"
@@ -90,11 +100,15 @@ def _with_modules(recipe: Recipe, source: ModelSource) -> Recipe:
             f"{source.path / 'modules.json'} lists {', '.join(names)}; "
             "ds4 runs Transformer and Pooling, then any Dense, and then Normalize"
         )
-    path = _required(modules[1][1] / "config.json")
-    pooling = read_json(path)
-    modes = pooling.get("pooling_mode") or [
-        mode for flag, mode in _POOLING_FLAGS.items() if pooling.get(flag)
-    ]
+    path = modules[1][1] / "config.json"
+    if not (recipe.pooling or path.exists()):
+        raise _missing(path, is_pooling=True)
+    pooling = _optional(path)
+    modes = (
+        [*recipe.pooling]
+        or pooling.get("pooling_mode")
+        or [mode for flag, mode in _POOLING_FLAGS.items() if pooling.get(flag)]
+    )
     modes = tuple(modes) if isinstance(modes, list) else (modes,)
     if not modes or not all(mode in _POOLING_FLAGS.values() for mode in modes):
         raise ModelError(f"{path} must name a pooling from {', '.join(_POOLING_FLAGS.values())}")
@@ -157,8 +171,10 @@ def _required(path: Path) -> Path:
     return path
 
 
-def _missing(path: Path) -> ModelError:
+def _missing(path: Path, is_pooling: bool = False) -> ModelError:
+    naming = ", or take the pooling from its card and give it as --pooling or in config.toml"
     return ModelError(
         f"{path} is missing, so it is not known how this model pools or scores. Conversions often "
         "leave it out: use the original model, or copy its modules.json and numbered folders"
+        + (naming if is_pooling else "")
     )

@@ -63,7 +63,9 @@ class EncoderService:
         encoder_classes(source.config)  # An unknown architecture is the first thing to report.
         inner = load_encoder_tokenizer(source)
         with explained(source):
-            recipe = self._recipe = _with_answers(read_recipe(source), source, inner)
+            recipe = self._recipe = _with_answers(
+                read_recipe(source, settings.pooling), source, inner
+            )
             self._pair_prompt = _find_pair_prompt(recipe, source, inner)
             self._tokenizer = InputTokenizer(inner, recipe.lowercase)
             self._vocabulary: int = source.config["vocab_size"]

@@ -130,6 +130,7 @@ class ModelLoader:
             trust_remote_code=False,
             chat_template=None,
             adapter=None,
+            pooling=None,
             speculation=replace(speculation, draft_model=None, types=types or ("auto",)),
         )
         return replace(self._catalogue.settings_for(model, shared), memory_mb=given.memory_mb)

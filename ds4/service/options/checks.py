@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, Validation
 from ds4.engine.request import Sampling
 from ds4.errors import RequestError
 from ds4.service.requests import Generation
+from ds4.settings import Pooling
 
 
 def _whole(value: object) -> object:
@@ -38,6 +39,7 @@ _KINDS: dict[str, Any] = {
     "stop": tuple[str, ...],
     "prompt": Annotated[list[_Count], Field(fail_fast=True, strict=False)],
     "trust_remote_code": bool,
+    "pooling": Pooling,
     "context": _Count,
     "memory_mb": Annotated[Number, Field(ge=0)],
 }
