@@ -14,6 +14,12 @@ def parse_arguments(text: str) -> Json:
     return value if isinstance(value, dict) else {}
 
 
+def custom_input(text: str) -> str:
+    """The string in a custom tool's arguments, or all of them if the model wrote others."""
+    value = parse_arguments(text).get("input")
+    return value if isinstance(value, str) else text
+
+
 def is_whole(text: str) -> bool:
     try:
         from_json(text)

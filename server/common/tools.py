@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ds4.chat.conversation import Tool, ToolCall
+from ds4.chat.conversation import InputGrammar, Tool, ToolCall
 from ds4.server.common.shapes import Name, Shape
 from ds4.server.http.wire import Json, dump
 
@@ -22,6 +22,33 @@ class Function(Shape):
 class FunctionTool(Shape):
     type: Literal["function"] = "function"
     function: Function
+
+
+class Grammar(Shape):
+    syntax: Literal["lark", "regex"] = "lark"
+    definition: str = ""
+
+
+class InputFormat(Grammar):
+    grammar: Grammar | None = None
+    """Chat completions nest the two fields that Responses has here."""
+
+
+class Custom(Shape):
+    """A tool that takes raw text. The model sees a function with one string, `input`."""
+
+    name: Name
+    description: str = ""
+    format: InputFormat = InputFormat()
+
+    def tool(self) -> Tool:
+        meaning, given, grammar = "The tool's raw input.", self.format.grammar or self.format, None
+        if given.definition:
+            grammar = InputGrammar(given.syntax, given.definition)
+            meaning += f" It must fit this {given.syntax} grammar:\n{given.definition}"
+        properties = {"input": {"type": "string", "description": meaning}}
+        parameters = {"type": "object", "properties": properties, "required": ["input"]}
+        return Tool(self.name, self.description, parameters, grammar=grammar)
 
 
 def _as_json_text(value: object) -> object:

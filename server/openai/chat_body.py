@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from ds4.chat.conversation import Chat, Message, Thinking, ToolChoice
+from ds4.chat.conversation import Chat, Message, Thinking, Tool, ToolCall, ToolChoice
 from ds4.server.common.content import (
     Content,
     refuse_new_attachments,
@@ -24,10 +24,58 @@ from ds4.server.common.shapes import (
     Tools,
     refuse,
 )
-from ds4.server.common.tools import Call, Format, FunctionTool
-from ds4.server.http.wire import Json
+from ds4.server.common.tools import CalledFunction, Custom, Format, Function
+from ds4.server.http.wire import Json, dump
 from ds4.server.openai.choices import ChoicesBody
 from ds4.service.requests import ChatRequest
+
+
+class Typed(Shape):
+    """Its details are in the field that its `type` names."""
+
+    type: Literal["function", "custom"] = "function"
+
+    @model_validator(mode="after")
+    def _has_details(self) -> Self:
+        self.require(self.type)
+        return self
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self, self.type).name)
+
+
+class ChatTool(Typed):
+    function: Function | None = None
+    custom: Custom | None = None
+
+    def tool(self) -> Tool:
+        details: Function | Custom = getattr(self, self.type)
+        return details.tool()
+
+
+class CalledCustom(Shape):
+    name: str
+    input: str
+
+    @property
+    def arguments(self) -> str:
+        return dump({"input": self.input})
+
+
+class ChatCall(Typed):
+    id: str = ""
+    function: CalledFunction | None = None
+    custom: CalledCustom | None = None
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _any_other_is_a_function(cls, given: object) -> object:
+        """Clients that join a stream's pieces send types such as "functionfunction"."""
+        return given if given == "custom" else "function"
+
+    def call(self) -> ToolCall:
+        return ToolCall(self.id, self.name, getattr(self, self.type).arguments)
 
 
 class ChatMessage(Shape):
@@ -39,7 +87,7 @@ class ChatMessage(Shape):
     reasoning_content: str | None = None
     reasoning: str | None = None
     thinking: str | None = None
-    tool_calls: Many[Call] = Field(default_factory=list)
+    tool_calls: Many[ChatCall] = Field(default_factory=list)
     tool_call_id: str | None = None
 
     @model_validator(mode="after")
@@ -70,8 +118,9 @@ class Named(Shape):
     name: Name
 
 
-class NamedTool(Shape):
-    function: Named
+class NamedTool(Typed):
+    function: Named | None = None
+    custom: Named | None = None
 
 
 class AllowedTools(Shape):
@@ -80,19 +129,20 @@ class AllowedTools(Shape):
 
 
 class ToolChoiceField(Shape):
-    type: Literal["auto", "none", "required", "function", "allowed_tools"]
+    type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"]
     function: Named | None = None
+    custom: Named | None = None
     allowed_tools: AllowedTools | None = None
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        if self.type in ("function", "allowed_tools"):
+        if self.type in ("function", "custom", "allowed_tools"):
             self.require(self.type)
         return self
 
     def choice(self, parallel: bool) -> ToolChoice:
-        if self.type == "function":
-            return ToolChoice("required", self.function.name if self.function else None, parallel)
+        if self.type == "function" or self.type == "custom":
+            return ToolChoice("required", getattr(self, self.type).name, parallel)
         if self.type == "allowed_tools":
             mode = self.allowed_tools.mode if self.allowed_tools else "auto"
             return ToolChoice(mode, parallel=parallel)
@@ -100,7 +150,7 @@ class ToolChoiceField(Shape):
 
     def allows(self, name: str) -> bool:
         allowed = self.allowed_tools
-        return allowed is None or any(tool.function.name == name for tool in allowed.tools)
+        return allowed is None or any(tool.name == name for tool in allowed.tools)
 
 
 class ResponseFormat(Format):
@@ -135,7 +185,7 @@ class ChatBody(ChoicesBody):
     }
 
     messages: Annotated[Messages[ChatMessage], Field(min_length=1)]
-    tools: Tools[FunctionTool] = Field(default_factory=list)
+    tools: Tools[ChatTool] = Field(default_factory=list)
     tool_choice: Annotated[ToolChoiceField, AS_TYPE] = ToolChoiceField(type="auto")
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat()
@@ -155,13 +205,12 @@ class ChatBody(ChoicesBody):
 
     def request(self, thinking: Thinking) -> ChatRequest:
         messages = tuple(each.message(f"messages[{n}]") for n, each in enumerate(self.messages))
-        functions = (tool.function for tool in self.tools)
         continues = self.continue_final_message
         if continues is None and self.add_generation_prompt:
             continues = False
         chat = Chat(
             messages,
-            tools=tuple(f.tool() for f in functions if self.tool_choice.allows(f.name)),
+            tools=tuple(each.tool() for each in self.tools if self.tool_choice.allows(each.name)),
             tool_choice=self.tool_choice.choice(self.parallel_tool_calls),
             thinking=thinking,
             schema=self.response_format.answer_schema(),

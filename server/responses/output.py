@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from ds4.server.common.arguments import parse_arguments
+from ds4.server.common.arguments import custom_input
 from ds4.server.common.figures import token_logprobs
 from ds4.server.http.wire import Json, JsonArray, new_id
 from ds4.service.events import Scored
@@ -130,15 +130,11 @@ class CustomCall(OutputItem):
         self._callee = callee
 
     def fields(self, *, done: bool) -> Json:
-        return {"type": "custom_tool_call", **self._callee, "input": self._input()}
+        return {"type": "custom_tool_call", **self._callee, "input": custom_input(self.text)}
 
     def growth(self, text: str, scores: list[Scored]) -> Iterator[Step]:
         yield from ()
 
     def closing(self) -> Iterator[Step]:
-        yield "custom_tool_call_input.delta", {"delta": self._input()}
-        yield "custom_tool_call_input.done", {"input": self._input()}
-
-    def _input(self) -> str:
-        value = parse_arguments(self.text).get("input")
-        return value if isinstance(value, str) else self.text
+        yield "custom_tool_call_input.delta", {"delta": custom_input(self.text)}
+        yield "custom_tool_call_input.done", {"input": custom_input(self.text)}

@@ -6,9 +6,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ds4.chat.conversation import InputGrammar, Tool, ToolChoice
+from ds4.chat.conversation import Tool, ToolChoice
 from ds4.server.common.shapes import Many, Name, Shape, Tools, by_type
-from ds4.server.common.tools import Function
+from ds4.server.common.tools import Custom, Function
 from ds4.server.http.body import invalid
 from ds4.server.http.limits import MAX_TOOLS
 from ds4.server.responses.builtin import BUILTINS
@@ -64,26 +64,9 @@ class ToolSearch(FunctionDefinition):
             yield from super().offered()
 
 
-class InputFormat(Shape):
-    syntax: Literal["lark", "regex"] = "lark"
-    definition: str = ""
-
-
-class CustomDefinition(Definition):
-    name: Name
-    description: str = ""
-    format: InputFormat = InputFormat()
-
+class CustomDefinition(Definition, Custom):
     def offered(self) -> Iterator[Offered]:
-        meaning = "The tool's raw input."
-        grammar = None
-        if self.format.definition:
-            grammar = InputGrammar(self.format.syntax, self.format.definition)
-            meaning += f" It must fit this {self.format.syntax} grammar:\n{self.format.definition}"
-        properties = {"input": {"type": "string", "description": meaning}}
-        parameters = {"type": "object", "properties": properties, "required": ["input"]}
-        tool = Tool(self.name, self.description, parameters, grammar=grammar)
-        yield Offered(tool, self.type, self.name)
+        yield Offered(self.tool(), self.type, self.name)
 
 
 class Skill(Shape):

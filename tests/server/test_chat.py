@@ -4,7 +4,8 @@ import jsonschema
 import openai
 import pytest
 
-from tests.server.deployment import ANSWER, CITY, HELLO, THOUGHT, VERDICT, WEATHER
+from tests.server.deployment import ANSWER, CITY, HELLO, THOUGHT, VERDICT, WEATHER, deploy
+from tests.support.script import Script
 
 CHAT = "/v1/chat/completions"
 TOOLS = [{"type": "function", "function": WEATHER}]
@@ -192,3 +193,34 @@ def test_a_schema_binds_the_answer_and_not_the_reasoning(talker, stream):
 def test_json_object_starts_an_object(talker):
     reply = talker.post(CHAT, response_format={"type": "json_object"}, think=False, max_tokens=4)
     assert reply["choices"][0]["message"]["content"].lstrip().startswith("{")
+
+
+def test_a_custom_tool_gets_its_raw_input_and_its_result_resumes_from_the_cache(tiny_model):
+    text = 'print("ø")\n'
+    tools = [{"type": "custom", "custom": {"name": "run"}}]
+    with deploy(tiny_model(script=Script(call=("run", {"input": text})))) as server:
+        create = server.openai.chat.completions.create
+        first = create(model="any", messages=HELLO, tools=tools)
+        [call] = first.choices[0].message.tool_calls
+        assert (call.type, call.custom.name, call.custom.input) == ("custom", "run", text)
+        result = {"role": "tool", "tool_call_id": call.id, "content": "ø"}
+        messages = [*HELLO, first.choices[0].message, result]
+        second = create(model="any", messages=messages, tools=tools)
+        assert second.choices[0].message.content == ANSWER
+        assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.total_tokens - 1
+        choices = [frame["choices"][0] for frame in server.frames(CHAT, tools=tools, n=2)]
+    for index in range(2):
+        deltas = [choice["delta"] for choice in choices if choice["index"] == index]
+        pieces = [call["custom"] for delta in deltas for call in delta.get("tool_calls", ())]
+        assert pieces == [{"name": "run", "input": ""}, {"input": text}]
+
+
+def test_a_custom_tool_can_be_forced_and_held_to_a_grammar(talker):
+    form = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "[xy]{3}"}}
+    named = {"type": "custom", "custom": {"name": "code"}}
+    tools = [{"type": "custom", "custom": {"name": "code", "format": form}}]
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named]}}
+    for choice in (named, allowed):
+        reply = talker.post(CHAT, tools=tools, tool_choice=choice)
+        text = reply["choices"][0]["message"]["tool_calls"][0]["custom"]["input"]
+        assert (len(text), text.strip("xy")) == (3, "")
