@@ -1,7 +1,7 @@
 """A Messages request, and its translation."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal, Self, TypeVar
 
 from pydantic import Field, model_validator
@@ -16,17 +16,14 @@ from ds4.server.anthropic.blocks import (
     ToolResult,
     ToolUse,
 )
-from ds4.server.common.content import Content, refuse_new_attachments, shown_in, unreadable_in
-from ds4.server.common.sampling import SamplingFields
-from ds4.server.common.shapes import (
-    MaxTokens,
-    Messages,
-    Name,
-    Shape,
-    StopList,
-    Tools,
-    refuse,
+from ds4.server.common.content import (
+    NO_NEW_ATTACHMENTS,
+    Authored,
+    Content,
+    shown_in,
 )
+from ds4.server.common.sampling import SamplingFields
+from ds4.server.common.shapes import MaxTokens, Messages, Name, Shape, StopList, Tools, refuse
 from ds4.server.common.tools import Format
 from ds4.server.http.wire import Json
 
@@ -36,7 +33,7 @@ _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 Block = TypeVar("Block")
 
 
-class Turn(Shape):
+class Turn(Authored):
     role: Literal["user", "assistant", "system"]
     content: Blocks
 
@@ -46,13 +43,6 @@ class Turn(Shape):
         if any(block.type == misplaced for block in self.content):
             raise refuse("content", f"a {misplaced} block cannot have the role {self.role}")
         return self
-
-    @property
-    def from_user(self) -> bool:
-        return self.role == "user"
-
-    def attachments(self) -> Iterable[tuple[str, str]]:
-        return unreadable_in(self.content)
 
     def messages(self, place: str) -> Iterator[Message]:
         parts = shown_in(self.content, f"{place}.content")
@@ -101,14 +91,14 @@ class OutputConfig(Shape):
 
 
 class MessagesBody(SamplingFields):
-    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
+    unsupported: ClassVar = {
         **SamplingFields.unsupported,
         "container": (),
         "mcp_servers": ([],),
     }
 
     model: str = ""
-    messages: Annotated[Messages[Turn], Field(min_length=1)]
+    messages: Annotated[Messages[Turn], Field(min_length=1), NO_NEW_ATTACHMENTS]
     system: Content = Field(default_factory=list)
     max_tokens: MaxTokens = None
     stop_sequences: StopList = Field(default_factory=list)
@@ -118,11 +108,6 @@ class MessagesBody(SamplingFields):
     output_config: OutputConfig = OutputConfig()
     output_format: Format = Format()
     chat_template_kwargs: Json = Field(default_factory=dict)
-
-    @model_validator(mode="after")
-    def _can_be_honoured(self) -> Self:
-        refuse_new_attachments("messages", self.messages)
-        return self
 
     def chat(self, thinking: Thinking) -> Chat:
         blocks = (

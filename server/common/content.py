@@ -1,9 +1,9 @@
 """The parts of a message's content: text, images, and attachments that no model is given."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Literal, Protocol
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from ds4.chat.conversation import Image, omitted
 from ds4.server.common.shapes import Many, Shape, by_type, refuse, string_or_list
@@ -14,6 +14,7 @@ _ATTACHMENTS = {
     "file": ("file", "input_file", "document", "container_upload", "browser_state"),
 }
 _MEDIUM = {kind: medium for medium, kinds in _ATTACHMENTS.items() for kind in kinds}
+_ONLY_TEXT_AND_IMAGES = "this server reads only text and images"
 
 
 class Part(Shape):
@@ -104,28 +105,28 @@ def shown_in(content: Sequence[Part], field: str) -> Iterator[str | Image]:
         yield from part.shown(f"{field}[{index}]")
 
 
-def unreadable_in(content: Sequence[Part]) -> Iterator[tuple[str, str]]:
-    """Each attachment's field within its message, and its type."""
-    for index, part in enumerate(content):
-        if not part.is_readable():
-            yield f"content[{index}].type", part.type
+class Authored(Shape):
+    """A message in any of the APIs, each of which narrows these fields to what it allows."""
+
+    role: str
+    content: Content
 
 
-class HasAttachments(Protocol):
-    @property
-    def from_user(self) -> bool: ...
-
-    def attachments(self) -> Iterable[tuple[str, str]]: ...
-
-
-def refuse_new_attachments(field: str, messages: Sequence[HasAttachments]) -> None:
-    """For a body's validator. Only the latest user message is checked.
+def _refuse_new_attachments(items: Sequence[Shape]) -> Sequence[Shape]:
+    """Only the latest user message is checked.
 
     Its author expects the model to see the attachment, and can take it out. Refusing an older one
     would fail every later turn too, so there the model gets a placeholder.
     """
-    latest = [(index, message) for index, message in enumerate(messages) if message.from_user][-1:]
-    for index, message in latest:
-        for place, kind in message.attachments():
-            problem = f"cannot take {kind!r} content: this server reads only text and images"
-            raise refuse(f"{field}[{index}].{place}", problem)
+    for index, item in reversed(list(enumerate(items))):
+        if isinstance(item, Authored) and item.role == "user":
+            for place, part in enumerate(item.content):
+                if not part.is_readable():
+                    problem = f"cannot take {part.type!r} content: {_ONLY_TEXT_AND_IMAGES}"
+                    raise refuse((index, "content", place, "type"), problem)
+            break
+    return items
+
+
+NO_NEW_ATTACHMENTS = AfterValidator(_refuse_new_attachments)
+"""For a body's list of messages."""

@@ -42,7 +42,7 @@ class Shape(BaseModel):
             if path[-1:] == ["[key]"]:
                 del path[-2:]
             if first["type"] == "refused":
-                path.append(first["ctx"]["field"])
+                path += first["ctx"]["path"]
             problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
             if first["type"] == "literal_error":
                 problem += f", not {reprlib.repr(first['input'])}"
@@ -66,9 +66,10 @@ class Shape(BaseModel):
         return given
 
 
-def refuse(field: str, problem: str) -> PydanticCustomError:
-    """For a Shape's validator to raise about one of its own fields."""
-    return PydanticCustomError("refused", "{problem}", {"field": field, "problem": problem})
+def refuse(field: str | tuple[str | int, ...], problem: str) -> PydanticCustomError:
+    """For a validator to raise about one of its value's fields, or about a path into the value."""
+    path = [field] if isinstance(field, str) else field
+    return PydanticCustomError("refused", "{problem}", {"path": path, "problem": problem})
 
 
 def by_type(shapes: Mapping[str, type[Shape]], default: str | None = None) -> PlainValidator:

@@ -1,6 +1,5 @@
 """The bodies of OpenAI's and Ollama's embedding requests, and of Cohere's and Jina's rerank."""
 
-from collections.abc import Mapping, Sequence
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -51,7 +50,7 @@ class RerankBody(Shape):
     return_documents: bool = False
     truncate: bool = False
 
-    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
+    unsupported: ClassVar = {
         "max_tokens_per_doc": (),
         "max_chunks_per_doc": (1,),
     }

@@ -1,6 +1,6 @@
 """/infill: a code model fills in the middle of a file."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from pydantic import AliasChoices, Field
@@ -25,7 +25,7 @@ class OtherFile(Shape):
 
 
 class InfillBody(SamplingFields):
-    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
+    unsupported: ClassVar = {
         **SamplingFields.unsupported,
         "grammar": ("",),
         "json_schema": (),

@@ -1,6 +1,6 @@
 """Ollama's chat and generate requests, and their translation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -25,7 +25,7 @@ from ds4.service.requests import ChatRequest, CompletionRequest, Generation
 
 class Options(SamplingFields):
     # Ollama ignores the samplers that it lacks, and its clients send values for them unasked.
-    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {}
+    unsupported: ClassVar = {}
 
     num_predict: Annotated[Integer, Field(ge=-2)] = -1
     """Below 1, it sets no limit."""
@@ -104,7 +104,7 @@ class ChatBody(OllamaBody):
 
 
 class GenerateBody(OllamaBody):
-    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {"template": ("",)}
+    unsupported: ClassVar = {"template": ("",)}
 
     prompt: str = ""
     system: str = ""

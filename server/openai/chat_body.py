@@ -1,29 +1,14 @@
 """A chat completion request, and its translation."""
 
-from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from ds4.chat.conversation import Chat, Message, Thinking, Tool, ToolCall, ToolChoice
-from ds4.server.common.content import (
-    Content,
-    refuse_new_attachments,
-    shown_in,
-    text_of,
-    unreadable_in,
-)
+from ds4.server.common.content import NO_NEW_ATTACHMENTS, Authored, Content, shown_in, text_of
 from ds4.server.common.sampling import Alternatives
-from ds4.server.common.shapes import (
-    AS_TYPE,
-    Many,
-    Messages,
-    Name,
-    Shape,
-    Tools,
-    refuse,
-)
+from ds4.server.common.shapes import AS_TYPE, Many, Messages, Name, Shape, Tools, refuse
 from ds4.server.common.tools import CalledFunction, Custom, Format, Function
 from ds4.server.http.wire import Json, dump
 from ds4.server.openai.choices import ChoicesBody
@@ -78,8 +63,8 @@ class ChatCall(Typed):
         return ToolCall(self.id, self.name, getattr(self, self.type).arguments)
 
 
-class ChatMessage(Shape):
-    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {"audio": (), "function_call": ()}
+class ChatMessage(Authored):
+    unsupported: ClassVar = {"audio": (), "function_call": ()}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = Field(default_factory=list)
@@ -95,13 +80,6 @@ class ChatMessage(Shape):
         if self.role not in ("assistant", "tool"):
             self.require("content")
         return self
-
-    @property
-    def from_user(self) -> bool:
-        return self.role == "user"
-
-    def attachments(self) -> Iterable[tuple[str, str]]:
-        return unreadable_in(self.content)
 
     def message(self, place: str) -> Message:
         return Message(
@@ -173,7 +151,7 @@ class Prediction(Shape):
 
 
 class ChatBody(ChoicesBody):
-    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
+    unsupported: ClassVar = {
         **ChoicesBody.unsupported,
         "audio": (),
         "chat_template": (),
@@ -184,7 +162,7 @@ class ChatBody(ChoicesBody):
         "web_search_options": (),
     }
 
-    messages: Annotated[Messages[ChatMessage], Field(min_length=1)]
+    messages: Annotated[Messages[ChatMessage], Field(min_length=1), NO_NEW_ATTACHMENTS]
     tools: Tools[ChatTool] = Field(default_factory=list)
     tool_choice: Annotated[ToolChoiceField, AS_TYPE] = ToolChoiceField(type="auto")
     parallel_tool_calls: bool = True
@@ -198,7 +176,6 @@ class ChatBody(ChoicesBody):
 
     @model_validator(mode="after")
     def _can_be_honoured(self) -> Self:
-        refuse_new_attachments("messages", self.messages)
         if self.top_logprobs and not self.logprobs:
             raise refuse("top_logprobs", "needs logprobs to be true")
         return self

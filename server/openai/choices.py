@@ -2,7 +2,7 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Annotated, ClassVar
 
 from pydantic import AliasChoices, Field
@@ -32,7 +32,7 @@ class StreamOptions(Shape):
 
 
 class ChoicesBody(SamplingFields):
-    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
+    unsupported: ClassVar = {
         **SamplingFields.unsupported,
         "grammar": ("",),
         "guided_choice": (),

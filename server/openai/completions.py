@@ -1,7 +1,7 @@
 """/v1/completions: raw text or token ids, with no chat template."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
 from typing import Annotated, ClassVar, Self
@@ -52,7 +52,7 @@ def _as_list(prompt: object) -> object:
 
 
 class CompletionBody(ChoicesBody):
-    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
+    unsupported: ClassVar = {
         **ChoicesBody.unsupported,
         "response_format": ({"type": "text"},),
     }

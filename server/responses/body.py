@@ -1,12 +1,12 @@
 """A Responses request, and its translation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from ds4.chat.conversation import Chat, Message, Thinking
-from ds4.server.common.content import refuse_new_attachments
+from ds4.server.common.content import NO_NEW_ATTACHMENTS
 from ds4.server.common.sampling import Alternatives, SamplingFields
 from ds4.server.common.shapes import (
     AS_TYPE,
@@ -25,6 +25,7 @@ from ds4.server.responses.tools import Definitions, Offered, ToolChoiceField, of
 from ds4.service.requests import ChatRequest
 
 _AS_USER_MESSAGE = string_or_list(lambda text: {"role": "user", "content": text})
+_Input = Annotated[Messages[AnyItem], _AS_USER_MESSAGE, NO_NEW_ATTACHMENTS]
 
 
 class TextOptions(Shape):
@@ -42,7 +43,7 @@ class ReasoningOptions(Shape):
 
 
 class ResponsesBody(SamplingFields):
-    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
+    unsupported: ClassVar = {
         **SamplingFields.unsupported,
         "background": (False,),
         "conversation": (),
@@ -50,7 +51,7 @@ class ResponsesBody(SamplingFields):
     }
 
     model: str = ""
-    input: Annotated[Messages[AnyItem], _AS_USER_MESSAGE] = Field(default_factory=list)
+    input: _Input = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
@@ -66,11 +67,6 @@ class ResponsesBody(SamplingFields):
     truncation: Literal["auto", "disabled"] = "disabled"
     metadata: dict[str, str] = Field(default_factory=dict)
     chat_template_kwargs: Json = Field(default_factory=dict)
-
-    @model_validator(mode="after")
-    def _can_be_honoured(self) -> Self:
-        refuse_new_attachments("input", self.input)
-        return self
 
     def offered(self, items: Sequence[Item]) -> dict[str, Offered]:
         """The request's tools, and those that the conversation's items add."""

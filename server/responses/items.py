@@ -1,13 +1,13 @@
 """The items of a Responses conversation, and the messages they add up to."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field, TypeAdapter, model_validator
 
 from ds4.chat.conversation import Message, ToolCall
-from ds4.server.common.content import Content, shown_in, text_of, unreadable_in
+from ds4.server.common.content import Authored, Content, shown_in, text_of
 from ds4.server.common.shapes import Integer, Many, Shape, by_type
 from ds4.server.http.wire import Json, dump, new_id
 from ds4.server.responses.builtin import LocalShellAction, PatchOperation, ShellAction
@@ -52,13 +52,6 @@ class Item(Shape):
             item["content"] = [said if item.get("role") == "assistant" else asked]
         return given | {"id": item["id"], "listing": dump(item)}
 
-    @property
-    def from_user(self) -> bool:
-        return False
-
-    def attachments(self) -> Iterable[tuple[str, str]]:
-        return ()
-
     def message(self, place: str) -> Message | None:
         """`place` names the item in errors."""
         return None
@@ -71,16 +64,8 @@ class ItemReference(Item):
     """Stands for the stored item with this id."""
 
 
-class MessageItem(Item):
+class MessageItem(Item, Authored):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Content
-
-    @property
-    def from_user(self) -> bool:
-        return self.role == "user"
-
-    def attachments(self) -> Iterable[tuple[str, str]]:
-        return unreadable_in(self.content)
 
     def message(self, place: str) -> Message:
         message = Message("system" if self.role == "developer" else self.role)
