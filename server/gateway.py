@@ -15,18 +15,25 @@ from starlette.types import Receive, Scope, Send
 from ds4.model.library.local_model import Kind, LocalModel
 from ds4.server.common.encoder import Encoder
 from ds4.server.common.keep_alive import read_keep_alive
-from ds4.server.http.delivery import Connection, Streamed, Whole
-from ds4.server.http.errors import BusyError, ShutdownError
+from ds4.server.http.delivery import (
+    Delivery,
+    RunningResponse,
+    Streamed,
+    Whole,
+    running,
+    until_disconnect,
+)
+from ds4.server.http.errors import HttpError, ShutdownError
 from ds4.server.http.event_queue import BATCH_EVENTS, EventQueue
-from ds4.server.http.intake import Intake, RunningResponse, until_disconnect
+from ds4.server.http.intake import Intake
 from ds4.server.http.limits import MAX_BACKLOG, MAX_OPEN_REPLIES, MAX_STALL_SECONDS
 from ds4.server.http.wire import Frame, Json, json_response
 from ds4.server.leases import AwaitingModel, Leased
 from ds4.server.metrics import Metrics
 from ds4.service.events import Event, Failed, Finished, PromptScored
 from ds4.service.models.registry import Registry
-from ds4.service.requests import ChatRequest, CompletionRequest
-from ds4.service.service import Handle, Service
+from ds4.service.requests import ChatRequest, CompletionRequest, Handle
+from ds4.service.service import Service
 
 logger = logging.getLogger(__name__)
 
@@ -84,10 +91,9 @@ class Gateway:
             except BaseException:
                 lease.release()
                 raise
-        delivery = None
-        if encoder:
-            delivery = partial(Streamed if stream else Whole, encoder, keep_alive=self.keep_alive)
-        return AwaitingModel(lease, lambda: answer(lease.ready.result()), delivery, self.keep_alive)
+        kind = Streamed if stream else Whole
+        delivery = partial(kind, encoder=encoder, keep_alive=self.keep_alive) if encoder else None
+        return AwaitingModel(lease, answer, delivery, self.keep_alive)
 
     def with_chat_model(self, raw: Json, answer: Callable[[Service], Json]) -> Response:
         """For a route that only asks the model something, such as how it tokenizes."""
@@ -100,24 +106,36 @@ class Gateway:
         *requests: ChatRequest | CompletionRequest,
         stream: bool,
     ) -> Response:
-        """`submit`, once the model is loaded."""
-
-        def answer(service: Service) -> Response:
-            return self.submit(service, encoder, *requests, stream=stream)
-
-        return self.with_model(target, answer, encoder, stream)
-
-    def submit(
-        self,
-        service: Service,
-        encoder: Encoder,
-        *requests: ChatRequest | CompletionRequest,
-        stream: bool,
-    ) -> Response:
-        """Submits the requests, and returns the response that relays their events.
+        """Submits the requests once the model is loaded. The response relays their events.
 
         Choices are numbered from 0 across all the requests, in order.
         """
+        return self.with_model(
+            target, partial(self._submit, encoder, requests, stream), encoder, stream
+        )
+
+    def answer_now(self, id: str) -> bool:
+        """Closes the thoughts of the open response with this id. False if there is none."""
+        handles = self._handles.get(id, [])
+        for handle in handles:
+            handle.answer_now()
+        return bool(handles)
+
+    def interrupt(self) -> None:
+        """Ends every open request with an error that its client can read."""
+        self.intake.stop()
+        with self._lock:
+            for events in self._open:
+                events.put(Failed(0, ShutdownError()))
+
+    def _submit(
+        self,
+        encoder: Encoder,
+        requests: Sequence[ChatRequest | CompletionRequest],
+        stream: bool,
+        service: Service,
+    ) -> Response:
+        encoder.prepare(service)
         events, replies = EventQueue(eager=stream), 0
         with ExitStack() as cleanup:
             self._add_open(events, sum(request.generation.n for request in requests))
@@ -136,25 +154,11 @@ class Gateway:
             has_images = any(message.images for chat in chats for message in chat.messages)
             return _Exchange(self, encoder, events, replies, stream, has_images, cleanup.pop_all())
 
-    def answer_now(self, id: str) -> bool:
-        """Closes the thoughts of the open response with this id. False if there is none."""
-        handles = self._handles.get(id, [])
-        for handle in handles:
-            handle.answer_now()
-        return bool(handles)
-
-    def interrupt(self) -> None:
-        """Ends every open request with an error that its client can read."""
-        self.intake.stop()
-        with self._lock:
-            for events in self._open:
-                events.put(Failed(0, ShutdownError()))
-
     def _add_open(self, events: EventQueue, replies: int) -> None:
         with self._lock:
             if sum(self._open.values()) + replies > MAX_OPEN_REPLIES:
                 cause = f"the queue of {MAX_OPEN_REPLIES} replies is full"
-                raise BusyError(f"{cause}; try again shortly")
+                raise HttpError(429, f"{cause}; try again shortly")
             self._open[events] = replies
 
     def _remove_open(self, events: EventQueue) -> None:
@@ -162,93 +166,81 @@ class Gateway:
             del self._open[events]
 
 
+@dataclass
 class _Exchange(RunningResponse):
-    def __init__(
-        self,
-        gateway: Gateway,
-        encoder: Encoder,
-        events: EventQueue,
-        replies: int,
-        stream: bool,
-        has_images: bool,
-        cleanup: ExitStack,
-    ) -> None:
-        self._gateway = gateway
-        self._encoder = encoder
-        self._events = events
-        self._unfinished = replies
-        self._delivery = Streamed if stream else Whole
-        self._has_images = has_images
-        self._cleanup = cleanup
+    gateway: Gateway
+    encoder: Encoder
+    events: EventQueue
+    unfinished: int
+    """How many of its replies are still open."""
+    stream: bool
+    has_images: bool
+    cleanup: ExitStack
 
     def close(self) -> None:
-        self._gateway.metrics.abandon(self._unfinished)
-        self._cleanup.close()
+        self.gateway.metrics.abandon(self.unfinished)
+        self.cleanup.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        delivery = (Streamed if self.stream else Whole)(send, self.encoder, self.gateway.keep_alive)
         try:
-            await self._deliver(receive, Connection(send))
+            async with asyncio.timeout(None) as timeout:
+                with running(self._tick(delivery, timeout)):
+                    await self._deliver(receive, delivery)
         except TimeoutError:
             logger.warning("Dropping a client that has stopped reading its reply")
 
-    async def _deliver(self, receive: Receive, connection: Connection) -> None:
-        delivery = self._delivery(self._encoder, connection, self._gateway.keep_alive)
-        async with asyncio.timeout(None) as timeout:
-            disconnect = asyncio.create_task(self._await_disconnect(receive))
-            ticks = asyncio.create_task(self._tick(connection, timeout))
-            try:
-                # The engine may yet find an old image damaged, and that should be a 400.
-                if not self._has_images:
-                    await delivery.begin()
-                while self._unfinished and not disconnect.done():
-                    await self._relay(delivery)
-            finally:
-                disconnect.cancel()
-                ticks.cancel()
+    async def _deliver(self, receive: Receive, delivery: Delivery) -> None:
+        with running(self._await_disconnect(receive)) as disconnect:
+            # The engine may yet find an old image damaged, and that should be a 400.
+            if not self.has_images:
+                await delivery.begin()
+            while self.unfinished and not disconnect.done():
+                await self._relay(delivery)
 
-    async def _relay(self, delivery: Streamed | Whole) -> None:
-        events = await self._events.take()
+    async def _relay(self, delivery: Delivery) -> None:
+        events = await self.events.take()
         if _may_take_long(events):
             pieces, failed = await asyncio.to_thread(self._encode, events, delivery)
         else:
             pieces, failed = self._encode(events, delivery)
         if failed:
             await delivery.fail(pieces, failed.error)
-        elif self._unfinished:
+        elif self.unfinished:
             await delivery.advance(pieces)
         else:
             await delivery.end(pieces)
 
     def _encode(
-        self, events: Sequence[Event], delivery: Streamed | Whole
+        self, events: Sequence[Event], delivery: Delivery
     ) -> tuple[list[bytes], Failed | None]:
         """The pieces to send for the events up to the first failure, and that failure."""
         frames: list[Frame] = []
         for event in events:
-            self._gateway.metrics.observe(event)
+            self.gateway.metrics.observe(event)
             if isinstance(event, Failed):
-                self._unfinished = 0
+                self.unfinished = 0
                 return delivery.encode(frames, last=False), event
-            frames.extend(self._encoder.add(event))
-            self._unfinished -= isinstance(event, Finished)
-            if not self._unfinished:
+            frames.extend(self.encoder.add(event))
+            self.unfinished -= isinstance(event, Finished)
+            if not self.unfinished:
                 break
-        return delivery.encode(frames, last=not self._unfinished), None
+        return delivery.encode(frames, last=not self.unfinished), None
 
     async def _await_disconnect(self, receive: Receive) -> None:
         await until_disconnect(receive)
-        self._events.wake()
+        self.events.wake()
 
-    async def _tick(self, connection: Connection, timeout: asyncio.Timeout) -> None:
+    async def _tick(self, delivery: Delivery, timeout: asyncio.Timeout) -> None:
         # One timer for the response is cheaper than a timeout around each token.
-        while not self._is_stalled(connection):
-            await asyncio.sleep(self._gateway.keep_alive)
-            self._events.wake()
+        while not self._is_stalled(delivery):
+            await asyncio.sleep(self.gateway.keep_alive)
+            self.events.wake()
         timeout.reschedule(0)
 
-    def _is_stalled(self, connection: Connection) -> bool:
-        return connection.blocked and (
-            self._events.backlog > MAX_BACKLOG or connection.silence > MAX_STALL_SECONDS
+    def _is_stalled(self, delivery: Delivery) -> bool:
+        return delivery.blocked and (
+            self.events.backlog > MAX_BACKLOG or delivery.silence > MAX_STALL_SECONDS
         )
 
 

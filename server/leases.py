@@ -2,17 +2,16 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from ds4.errors import Ds4Error
-from ds4.server.http.delivery import Connection, Streamed, Whole
-from ds4.server.http.intake import DeferredResponse, RunningResponse
+from ds4.server.http.delivery import Delivery, RunningResponse, running
 from ds4.service.models.pool import Lease
-
-Delivery = Callable[[Connection], Streamed | Whole]
 
 
 class Leased(RunningResponse):
@@ -31,27 +30,25 @@ class Leased(RunningResponse):
             self._lease.release()
 
 
-class AwaitingModel(DeferredResponse):
-    """Its headers wait for one keep-alive interval, so a quick failure still has its status."""
+@dataclass
+class AwaitingModel(RunningResponse):
+    """The rest of its preparation waits for the model, and holds no thread meanwhile.
 
-    def __init__(
-        self,
-        lease: Lease,
-        answer: Callable[[], Response],
-        delivery: Delivery | None,
-        interval_seconds: float,
-    ) -> None:
-        """Without a `delivery`, nothing is sent until the answer."""
-        self.ready = lease.ready
-        self._lease = lease
-        self._answer = answer
-        self._delivery = delivery
-        self._interval_seconds = interval_seconds
-        self._failure: Ds4Error | None = None
+    Its headers wait for one keep-alive interval, so a quick failure still has its status.
+    """
+
+    lease: Lease
+    answer: Callable[[Any], Response]
+    """Takes the loaded model."""
+    delivery: Callable[[Send], Delivery] | None
+    """Without one, nothing is sent until the answer."""
+    interval_seconds: float
+    _failure: Ds4Error | None = None
 
     def prepare(self) -> Response:
+        """Called on a worker thread once the lease is ready, as an endpoint is."""
         try:
-            return self._answer()
+            return self.answer(self.lease.ready.result())
         except Ds4Error as error:
             self._failure = error
             raise
@@ -59,40 +56,36 @@ class AwaitingModel(DeferredResponse):
     async def deliver(
         self, prepared: Awaitable[Response], scope: Scope, receive: Receive, send: Send
     ) -> None:
-        if self._delivery is None:
+        """Awaits the result of `prepare`, and sends it."""
+        if self.delivery is None:
             await (await prepared)(scope, receive, send)
             return
-        connection = Connection(send)
-        delivery = self._delivery(connection)
+        delivery = self.delivery(send)
 
         async def send_rest(message: Message) -> None:
-            if not (connection.started and message["type"] == "http.response.start"):
+            if not (delivery.started and message["type"] == "http.response.start"):
                 await send(message)
 
-        ticks = asyncio.create_task(self._keep_alive(connection, delivery))
         try:
-            try:
+            with running(self._keep_alive(delivery)):
                 response = await prepared
-            finally:
-                ticks.cancel()
-            if self._failure and connection.started:
+            if self._failure and delivery.started:
                 raise self._failure
             await response(scope, receive, send_rest)
         except Ds4Error as error:
-            if not connection.started:
+            if not delivery.started:
                 raise
             await delivery.fail([], error)
         except ClientDisconnect:
-            if not connection.started:
+            if not delivery.started:
                 raise
 
     def close(self) -> None:
         self._failure = None  # Its traceback refers back to this response.
-        self._lease.release()
+        self.lease.release()
 
-    async def _keep_alive(self, connection: Connection, delivery: Streamed | Whole) -> None:
+    async def _keep_alive(self, delivery: Delivery) -> None:
         while True:
-            await asyncio.sleep(self._interval_seconds)
-            if not connection.started:
-                await delivery.begin()
+            await asyncio.sleep(self.interval_seconds)
+            await delivery.begin()
             await delivery.advance([])

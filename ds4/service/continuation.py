@@ -2,17 +2,11 @@
 
 import threading
 from collections.abc import Callable
-from typing import Protocol
 
 from ds4.chat.output.deltas import Text
 from ds4.errors import Ds4Error, EngineError
 from ds4.service.events import Event, Failed, Finished, Output
-
-
-class _Turn(Protocol):
-    def close(self) -> None: ...
-
-    def answer_now(self) -> None: ...
+from ds4.service.requests import Handle
 
 
 class Continuation:
@@ -23,13 +17,13 @@ class Continuation:
     """
 
     def __init__(
-        self, choices: int, emit: Callable[[Event], None], new_turn: Callable[[], _Turn]
+        self, choices: int, emit: Callable[[Event], None], new_turn: Callable[[], Handle]
     ) -> None:
         """`new_turn` submits the request again, as a new turn whose events go to `emit`."""
         self._choices, self._emit, self._new_turn = choices, emit, new_turn
         self._held: list[Event] | None = []
         self._silent_choices = 0
-        self._turns: list[_Turn] = []
+        self._turns: list[Handle] = []
         self._closed = False
         self._lock = threading.Lock()
 
@@ -49,7 +43,7 @@ class Continuation:
             for each in held:
                 self._emit(each)
 
-    def owning(self, turn: _Turn) -> "Continuation":
+    def owning(self, turn: Handle) -> "Continuation":
         """Has `close` close this turn too. If that was called already, the turn closes now."""
         with self._lock:
             if not self._closed:

@@ -1,7 +1,8 @@
-"""The two things a client can ask for."""
+"""The two things a client can ask for, and its handle on either while that runs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from ds4.chat.conversation import Chat, Infill
 from ds4.engine.request import Sampling
@@ -43,3 +44,14 @@ class CompletionRequest:
     generation: Generation = Generation()
     group: object | None = field(default=None, compare=False)
     """Requests that share one take turns with others as a single request."""
+
+
+class Handle(Protocol):
+    def close(self) -> None:
+        """Call once the last byte is sent or the client has gone. Never blocks.
+
+        It cancels what still runs. Only then does the turn's background work begin.
+        """
+
+    def answer_now(self) -> None:
+        """Closes each choice's thought at its next token, or as it opens. Never blocks."""

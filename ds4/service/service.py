@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from queue import SimpleQueue
-from typing import Protocol
 
 from ds4.chat.conversation import Chat, Infill
 from ds4.chat.format import ChatFormat
@@ -23,23 +22,12 @@ from ds4.service.events import Event, Failed, Finished
 from ds4.service.info import ModelInfo
 from ds4.service.options.defaults import Defaults
 from ds4.service.request_log import RequestLog
-from ds4.service.requests import ChatRequest, CompletionRequest, Generation
+from ds4.service.requests import ChatRequest, CompletionRequest, Generation, Handle
 from ds4.service.turn import Turn
 from ds4.service.warming import as_warm
 from ds4.speculate.lookup.sources import SourceBuilder
 
 log = logging.getLogger(__name__)
-
-
-class Handle(Protocol):
-    def close(self) -> None:
-        """Call once the last byte is sent or the client has gone. Never blocks.
-
-        It cancels what still runs. Only then does the turn's background work begin.
-        """
-
-    def answer_now(self) -> None:
-        """Closes each choice's thought at its next token, or as it opens. Never blocks."""
 
 
 class Service:

@@ -4,16 +4,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
 from ds4.server.http.errors import Problem
-from ds4.server.http.wire import Frame, Framing, Json
+from ds4.server.http.wire import DATA_EVENTS, Frame, Framing, Json
 from ds4.service.events import Event
+from ds4.service.service import Service
 
 
 class Encoder(ABC):
-    """Encodes one response. It takes the same events whether or not the client streams."""
+    """Encodes one response. It takes the same events whether or not the client streams.
 
-    framing: Framing
+    The framing, keep-alives and failures are OpenAI's, unless a subclass has its own.
+    """
+
+    framing: Framing = DATA_EVENTS
     id: str | None = None
     """What the client may call the response while it runs, to steer it."""
+
+    def prepare(self, service: Service) -> None:  # noqa: B027
+        """Called once the model is loaded, before any event. It may block."""
 
     @abstractmethod
     def add(self, event: Event) -> Iterable[Frame]:
@@ -27,13 +34,13 @@ class Encoder(ABC):
         """Sent once every choice has finished."""
         return ()
 
-    @abstractmethod
     def keep_alive(self) -> Iterable[Frame]:
         """Something that resets the client's idle timer and changes nothing."""
+        return [": keep-alive\n\n"]
 
-    @abstractmethod
     def fail(self, problem: Problem) -> Iterable[Frame]:
         """Sent in place of the end."""
+        return [problem.for_openai()]
 
     @abstractmethod
     def whole(self) -> Json:

@@ -10,8 +10,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ds4.cancellation import AbandonedError, check_cancelled
+from ds4.server.http.delivery import RunningResponse, running, until_disconnect
 from ds4.server.http.errors import ShutdownError
-from ds4.server.http.intake import RunningResponse, until_disconnect
 from ds4.server.http.wire import Json, json_response
 
 
@@ -31,11 +31,10 @@ class Computed(RunningResponse):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         result = asyncio.wrap_future(self._result)
-        disconnect = asyncio.create_task(until_disconnect(receive))
         try:
-            await asyncio.wait((result, disconnect), return_when=asyncio.FIRST_COMPLETED)
+            with running(until_disconnect(receive)) as disconnect:
+                await asyncio.wait((result, disconnect), return_when=asyncio.FIRST_COMPLETED)
         finally:
-            disconnect.cancel()
             result.cancel()
         if result.cancelled():
             raise ClientDisconnect

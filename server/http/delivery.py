@@ -1,10 +1,13 @@
 """The two ways a reply reaches its client: as a stream, or whole."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Coroutine, Iterable, Iterator
+from contextlib import contextmanager
 from time import monotonic
 
-from starlette.types import Message, Send
+from starlette.responses import Response
+from starlette.types import Message, Receive, Send
 
 from ds4.errors import Ds4Error
 from ds4.server.common.encoder import Encoder
@@ -15,6 +18,30 @@ from ds4.server.http.wire import Frame, encode_pieces
 # them gives up the chance to report a failure by status.
 _HEADER_DELAY_INTERVALS = 6
 _WRITE_BYTES = 256 * 2**10
+
+
+class RunningResponse(Response, ABC):
+    """A response whose work has begun."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Called once, after the last byte or in place of sending any."""
+
+
+@contextmanager
+def running(work: Coroutine[None, None, None]) -> Iterator[asyncio.Task[None]]:
+    """Runs a task beside the block, and cancels it when the block ends."""
+    task = asyncio.create_task(work)
+    try:
+        yield task
+    finally:
+        task.cancel()
+
+
+async def until_disconnect(receive: Receive) -> None:
+    """Call it only once the whole body has been read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 class Connection:
@@ -73,45 +100,42 @@ def _chunks(pieces: Iterable[bytes]) -> Iterator[bytes]:
     yield bytes(chunk)
 
 
-class Streamed:
-    def __init__(self, encoder: Encoder, connection: Connection, keep_alive: float) -> None:
+class _Delivery(Connection):
+    def __init__(self, send: Send, encoder: Encoder, keep_alive: float) -> None:
+        super().__init__(send)
         self._encoder = encoder
-        self._connection = connection
         self._keep_alive = keep_alive
 
+
+class Streamed(_Delivery):
     def encode(self, frames: list[Frame], *, last: bool) -> list[bytes]:
         """The pieces to send for these frames. It sends nothing, so any thread may call it."""
         return list(self._encoder.framing.pieces([*frames, *(self._encoder.end() if last else ())]))
 
     async def begin(self) -> None:
         """Without this call, the status waits for the first frame or keep-alive."""
-        if not self._connection.started:
-            await self._connection.start(self._encoder.framing.media_type)
+        if not self.started:
+            await self.start(self._encoder.framing.media_type)
 
     async def advance(self, pieces: list[bytes]) -> None:
-        if pieces or self._connection.silence >= self._keep_alive:
+        if pieces or self.silence >= self._keep_alive:
             await self.begin()
             framing = self._encoder.framing
-            await self._connection.write(pieces or framing.pieces(self._encoder.keep_alive()))
+            await self.write(pieces or framing.pieces(self._encoder.keep_alive()))
 
     async def end(self, pieces: list[bytes]) -> None:
         await self.begin()
-        await self._connection.write(pieces, last=True)
+        await self.write(pieces, last=True)
 
     async def fail(self, pieces: list[bytes], error: Ds4Error) -> None:
-        if not (self._connection.started or pieces):
+        if not (self.started or pieces):
             raise error
         failure = self._encoder.framing.pieces(self._encoder.fail(Problem.of(error)))
         await self.end([*pieces, *failure])
 
 
-class Whole:
+class Whole(_Delivery):
     """One JSON body. A slow one is led by newlines, which parsers skip and idle timers count."""
-
-    def __init__(self, encoder: Encoder, connection: Connection, keep_alive: float) -> None:
-        self._encoder = encoder
-        self._connection = connection
-        self._keep_alive = keep_alive
 
     def encode(self, frames: list[Frame], *, last: bool) -> list[bytes]:
         """Nothing, until it is the whole body. It sends nothing, so any thread may call it."""
@@ -121,22 +145,24 @@ class Whole:
         pass
 
     async def advance(self, pieces: list[bytes]) -> None:
-        connection = self._connection
         header_delay = self._keep_alive * _HEADER_DELAY_INTERVALS
-        if not connection.started and connection.silence >= header_delay:
-            await connection.start("application/json")
-        if connection.started and connection.silence >= self._keep_alive:
-            await connection.write([b"\n"])
+        if not self.started and self.silence >= header_delay:
+            await self.start("application/json")
+        if self.started and self.silence >= self._keep_alive:
+            await self.write([b"\n"])
 
     async def end(self, pieces: list[bytes]) -> None:
-        if not self._connection.started:
-            await self._connection.start("application/json", sum(map(len, pieces)))
-        await self._connection.write(pieces, last=True)
+        if not self.started:
+            await self.start("application/json", sum(map(len, pieces)))
+        await self.write(pieces, last=True)
 
     async def fail(self, pieces: list[bytes], error: Ds4Error) -> None:
-        if not self._connection.started:
+        if not self.started:
             raise error
         # The body is left unfinished, which breaks the connection: no client then takes the
         # 200 for a success.
         for frame in self._encoder.fail(Problem.of(error)):
-            await self._connection.write(encode_pieces(frame))
+            await self.write(encode_pieces(frame))
+
+
+Delivery = Streamed | Whole

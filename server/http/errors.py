@@ -18,30 +18,23 @@ _ANTHROPIC_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
+_CODES = {413: "request_too_large", 429: "rate_limit_exceeded"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "2"}}
 # The service names fields as chat completions do.
 _RESPONSES_FIELDS: dict[str | None, str] = {"messages": "input", "response_format": "text.format"}
 
 
-class ShutdownError(Ds4Error):
+class HttpError(Ds4Error):
+    """A refusal by the server itself, and not by the model's service."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class ShutdownError(HttpError):
     def __init__(self) -> None:
-        super().__init__("the server is shutting down")
-
-
-class TooLargeError(Ds4Error):
-    """The request's body is past a limit."""
-
-
-class SlowUploadError(Ds4Error):
-    """The request's body did not arrive in time."""
-
-
-class NotFoundError(Ds4Error):
-    """The path names something that is not stored."""
-
-
-class BusyError(Ds4Error):
-    """The queue, or the memory for open requests, is full."""
+        super().__init__(503, "the server is shutting down")
 
 
 @dataclass(frozen=True)
@@ -58,16 +51,8 @@ class Problem:
                 return cls(400, str(error), error.field, "context_length_exceeded")
             case RequestError():
                 return cls(400, str(error), error.field)
-            case NotFoundError():
-                return cls(404, str(error))
-            case SlowUploadError():
-                return cls(408, str(error))
-            case TooLargeError():
-                return cls(413, str(error), code="request_too_large")
-            case BusyError():
-                return cls(429, str(error), code="rate_limit_exceeded")
-            case ShutdownError():
-                return cls(503, str(error))
+            case HttpError():
+                return cls(error.status, str(error), code=_CODES.get(error.status))
             case Ds4Error():
                 return cls(500, str(error))
         return cls(500, f"internal error ({type(error).__name__}); see the server's log")

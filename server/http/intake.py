@@ -7,9 +7,8 @@ Preparing takes several times that weight for a short while, so few heavy reques
 
 import asyncio
 import threading
-from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,39 +23,17 @@ from ds4.cancellation import cancellable, check_cancelled
 from ds4.errors import Ds4Error
 from ds4.server.http import limits
 from ds4.server.http.body import parse_body
-from ds4.server.http.errors import BusyError, Problem, ShutdownError
+from ds4.server.http.delivery import RunningResponse, running, until_disconnect
+from ds4.server.http.errors import HttpError, Problem, ShutdownError
 from ds4.server.http.upload import declared_bytes, receive_body
 from ds4.server.http.wire import Json
+from ds4.server.leases import AwaitingModel
 
 _TRIM_AFTER_BYTES = 2**20
 """A request of this weight leaves the allocator with freed memory that is worth giving back."""
 
 Endpoint = Callable[[Json], Response]
 """Turns a parsed body into its response, on a worker thread. It may block, and raise Ds4Error."""
-
-
-class RunningResponse(Response, ABC):
-    """A response whose work has begun."""
-
-    @abstractmethod
-    def close(self) -> None:
-        """Called once, after the last byte or in place of sending any."""
-
-
-class DeferredResponse(RunningResponse):
-    """The rest of its preparation must wait for something, and holds no thread meanwhile."""
-
-    ready: Future[Any]
-
-    @abstractmethod
-    def prepare(self) -> Response:
-        """Called on a worker thread once `ready` is done, as an endpoint is."""
-
-    @abstractmethod
-    async def deliver(
-        self, prepared: Awaitable[Response], scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        """Awaits the result of `prepare`, and sends it."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +54,7 @@ class _Job:
     body: bytearray = field(default_factory=bytearray)
     weight_bytes: int = 0
     prepared: asyncio.Future[Response] | None = None
-    deferred: DeferredResponse | None = None
+    deferred: AwaitingModel | None = None
     cancelled: threading.Event = field(default_factory=threading.Event)
 
     def end(self, cause: type[Exception]) -> None:
@@ -92,7 +69,7 @@ class Intake:
     def __init__(self) -> None:
         self._jobs: set[_Job] = set()
         self._held_bytes = 0
-        self._stopped = False
+        self.is_stopped = False
         # Each class of weight has its own threads, so a light request never waits for a heavy one.
         self._pools = {
             most_bytes: ThreadPoolExecutor(threads, thread_name_prefix="ds4-prepare")
@@ -104,13 +81,9 @@ class Intake:
         counts = (stages["uploading"], stages["waiting"], stages["preparing"])
         return IntakeStatus(*counts, held_bytes=self._held_bytes)
 
-    @property
-    def is_stopped(self) -> bool:
-        return self._stopped
-
     def stop(self) -> None:
         """Every request that is not prepared yet is answered with a ShutdownError."""
-        self._stopped = True
+        self.is_stopped = True
         for job in self._jobs:
             job.end(ShutdownError)
 
@@ -132,9 +105,9 @@ class Intake:
                 job.body += b"{}"
             prepare = partial(self._await_response, job, scope["path"], receive)
             response = await prepare(lambda: endpoint(parse_body(job.body)))
-            if isinstance(response, DeferredResponse):
+            if isinstance(response, AwaitingModel):
                 job.prepared, job.deferred = None, response
-                prepared = prepare(response.prepare, after=response.ready)
+                prepared = prepare(response.prepare, after=response.lease.ready)
                 await response.deliver(prepared, scope, receive, send)
             else:
                 await response(scope, receive, send)
@@ -163,7 +136,7 @@ class Intake:
             ready = asyncio.wrap_future(after)
             ready.add_done_callback(asyncio.Future.exception)  # `prepare` reports the failure.
             await _wait_unless_ended(job, ready, receive)
-        if self._stopped:
+        if self.is_stopped:
             raise ShutdownError
         job.stage = "waiting"
         pool = next(pool for most, pool in self._pools.items() if job.weight_bytes <= most)
@@ -186,10 +159,8 @@ class Intake:
         if weight_bytes > limits.HEAVY_BYTES:
             most -= limits.KEPT_FOR_LIGHT_BYTES
         if self._held_bytes - job.weight_bytes + weight_bytes > most:
-            raise BusyError(
-                f"with this one, open requests would hold more than {most >> 20} MiB;"
-                " try again shortly"
-            )
+            cause = f"with this one, open requests would hold more than {most >> 20} MiB"
+            raise HttpError(429, f"{cause}; try again shortly")
 
     def _release(self, job: _Job) -> None:
         self._jobs.remove(job)
@@ -200,16 +171,13 @@ class Intake:
         for response in (prepared.result() if prepared and succeeded else None, job.deferred):
             if isinstance(response, RunningResponse):
                 response.close()
-        if job.weight_bytes > _TRIM_AFTER_BYTES and not self._stopped:
+        if job.weight_bytes > _TRIM_AFTER_BYTES and not self.is_stopped:
             self._pools[max(self._pools)].submit(return_freed_memory)
 
 
 async def _wait_unless_ended(job: _Job, awaited: asyncio.Future[Any], receive: Receive) -> None:
-    listener = asyncio.create_task(_end_on_disconnect(job, receive))
-    try:
+    with running(_end_on_disconnect(job, receive)):
         await asyncio.wait((awaited, job.ended), return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        listener.cancel()
     if job.ended.done():
         raise job.ended.result()
 
@@ -232,9 +200,3 @@ def _prepare(job: _Job, prepare: Callable[[], Response], path: str) -> Response:
 async def _end_on_disconnect(job: _Job, receive: Receive) -> None:
     await until_disconnect(receive)
     job.end(ClientDisconnect)
-
-
-async def until_disconnect(receive: Receive) -> None:
-    """Call it only once the whole body has been read."""
-    while (await receive())["type"] != "http.disconnect":
-        pass

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from starlette.requests import Request
 
 from ds4.server.http import limits
-from ds4.server.http.errors import SlowUploadError, TooLargeError
+from ds4.server.http.errors import HttpError
 
 # Roughly what Python needs for one parsed value, beside the characters of a string.
 _STRUCTURE_BYTES, _SCALAR_BYTES = 100, 30
@@ -34,7 +34,7 @@ class BodySize:
         return self.bytes + self.structures * _STRUCTURE_BYTES + scalars * _SCALAR_BYTES
 
     def add(self, chunk: bytes) -> None:
-        """Raises TooLargeError once the body is past a limit."""
+        """Raises an HttpError once the body is past a limit."""
         self.bytes += len(chunk)
         text = (b"\\" * self._escaping + chunk).replace(b"\\\\", b"").replace(b'\\"', b"")
         self._escaping = text.endswith(b"\\")
@@ -46,14 +46,15 @@ class BodySize:
         self.values += opened + outside_strings.count(b",") + outside_strings.count(b":")
         _check_length(self.bytes)
         if self.values > limits.MAX_VALUES:
-            raise TooLargeError(f"the request body holds more than {limits.MAX_VALUES} JSON values")
+            most = f"{limits.MAX_VALUES} JSON values"
+            raise HttpError(413, f"the request body holds more than {most}")
         if self.structures > limits.MAX_STRUCTURES:
             most = f"{limits.MAX_STRUCTURES} JSON strings, arrays and objects"
-            raise TooLargeError(f"the request body holds more than {most}")
+            raise HttpError(413, f"the request body holds more than {most}")
 
 
 def declared_bytes(request: Request) -> int:
-    """The Content-Length, or 0 if there is none. Raises TooLargeError past the limit."""
+    """The Content-Length, or 0 if there is none. Raises an HttpError past the limit."""
     _check_length(length := int(request.headers.get("content-length", 0)))
     return length
 
@@ -61,7 +62,7 @@ def declared_bytes(request: Request) -> int:
 async def receive_body(request: Request, body: bytearray, charge: Callable[[int], None]) -> None:
     """Appends the upload to `body`, and calls `charge` with its weight so far after each chunk.
 
-    Raises TooLargeError, SlowUploadError or ClientDisconnect.
+    Raises an HttpError if it is too large or too slow, or ClientDisconnect.
     """
     size, now = BodySize(), asyncio.get_running_loop().time
     deadline = now() + limits.MAX_UPLOAD_SECONDS
@@ -73,12 +74,13 @@ async def receive_body(request: Request, body: bytearray, charge: Callable[[int]
                 body += chunk
                 timeout.reschedule(min(now() + limits.MAX_UPLOAD_PAUSE_SECONDS, deadline))
     except TimeoutError:
-        raise SlowUploadError(
+        raise HttpError(
+            408,
             f"the request body must arrive within {limits.MAX_UPLOAD_SECONDS:g} s, and pause for"
-            f" at most {limits.MAX_UPLOAD_PAUSE_SECONDS:g} s; {size.bytes} bytes came"
+            f" at most {limits.MAX_UPLOAD_PAUSE_SECONDS:g} s; {size.bytes} bytes came",
         ) from None
 
 
 def _check_length(length: int) -> None:
     if length > limits.MAX_BODY_BYTES:
-        raise TooLargeError(f"the request body is larger than {limits.MAX_BODY_BYTES >> 20} MiB")
+        raise HttpError(413, f"the request body is larger than {limits.MAX_BODY_BYTES >> 20} MiB")

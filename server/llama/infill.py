@@ -1,6 +1,6 @@
 """/infill: a code model fills in the middle of a file."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from pydantic import AliasChoices, Field
@@ -13,8 +13,7 @@ from ds4.server.common.figures import timings
 from ds4.server.common.sampling import SamplingFields
 from ds4.server.common.shapes import Many, MaxTokens, Shape, Stops
 from ds4.server.gateway import Gateway
-from ds4.server.http.errors import Problem
-from ds4.server.http.wire import DATA_EVENTS, Frame, Json
+from ds4.server.http.wire import Frame, Json
 from ds4.service.events import Event, Finished, Output
 from ds4.service.requests import CompletionRequest
 
@@ -58,8 +57,6 @@ def infill(gateway: Gateway, raw: Json) -> Response:
 
 
 class InfillEncoder(Encoder):
-    framing = DATA_EVENTS
-
     def __init__(self, model: str, fields: Sequence[str]) -> None:
         """`fields` are the paths to keep, such as "timings/prompt_n". Empty keeps all."""
         self._model, self._fields = model, fields
@@ -72,12 +69,6 @@ class InfillEncoder(Encoder):
             case Finished():
                 self._result = self._summary(event)
                 yield self._chosen(self._result | {"content": ""})
-
-    def keep_alive(self) -> Iterable[Frame]:
-        return [": keep-alive\n\n"]
-
-    def fail(self, problem: Problem) -> Iterable[Frame]:
-        return [problem.for_openai()]
 
     def whole(self) -> Json:
         return self._chosen(self._result)

@@ -7,15 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from ds4.chat.conversation import Chat, Image, Infill, Message, Thinking
 from ds4.server.common.sampling import Alternatives, SamplingFields
-from ds4.server.common.shapes import (
-    Integer,
-    Many,
-    Messages,
-    Shape,
-    Stops,
-    Tools,
-    expecting,
-)
+from ds4.server.common.shapes import Integer, Many, Messages, Shape, Stops, Tools, expecting
 from ds4.server.common.tools import Call, FunctionTool
 from ds4.server.http.body import invalid
 from ds4.server.http.wire import Json

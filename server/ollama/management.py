@@ -17,15 +17,15 @@ from ds4.server.common.shapes import Shape
 from ds4.server.gateway import Gateway
 from ds4.server.http.access import Access
 from ds4.server.http.body import invalid
-from ds4.server.http.delivery import Connection
-from ds4.server.http.errors import NotFoundError, Problem, ShutdownError
-from ds4.server.http.intake import RunningResponse, until_disconnect
+from ds4.server.http.delivery import Connection, RunningResponse, running, until_disconnect
+from ds4.server.http.errors import HttpError, Problem, ShutdownError
 from ds4.server.http.wire import LINES, Json, json_response
 
 logger = logging.getLogger(__name__)
 
 _SUCCESS = {"status": "success"}
 _PROGRESS_SECONDS = 0.2
+_OR_ALLOW = "or start the server with --allow-model-management"
 
 
 class ManagementBody(Shape):
@@ -48,34 +48,27 @@ class Management:
         self._downloads = ThreadPoolExecutor(1, thread_name_prefix="ds4-pull")
 
     def pull(self, raw: Json) -> Response:
-        body, models = ManagementBody.read(raw), self._gateway.models
+        body = ManagementBody.read(raw)
         name = body.model or body.name
-        model = models.find(name)
+        model = self._gateway.models.find(name)
         # Clients pull a model to make sure of it, and only the hub's copies can be updated.
         if model and not (self._is_allowed and model.origin == "hub"):
-            line = b"".join(LINES.pieces([_SUCCESS]))
-            return Response(
-                line, media_type=LINES.media_type if body.stream else "application/json"
-            )
+            media_type = LINES.media_type if body.stream else "application/json"
+            return Response(b"".join(LINES.pieces([_SUCCESS])), media_type=media_type)
         if not self._is_allowed:
-            return _forbidden("the model is not on this machine; get it with `ds4 pull`")
+            raise HttpError(
+                403, f"the model is not on this machine; get it with `ds4 pull`, {_OR_ALLOW}"
+            )
         return _Pull(self._gateway, self._downloads, name, body.stream)
 
     def delete(self, raw: Json) -> Response:
         body, models = ManagementBody.read(raw), self._gateway.models
         if not self._is_allowed:
-            return _forbidden("remove the model with `ds4 rm`")
-        if (model := models.find(body.model or body.name)) is None:
-            raise NotFoundError(
-                f"there is no local model named {(body.model or body.name)[:200]!r}"
-            )
+            raise HttpError(403, f"remove the model with `ds4 rm`, {_OR_ALLOW}")
+        if (model := models.find(name := body.model or body.name)) is None:
+            raise HttpError(404, f"there is no local model named {name[:200]!r}")
         models.remove(model)
         return Response()
-
-
-def _forbidden(remedy: str) -> Response:
-    problem = Problem(403, f"{remedy}, or start the server with --allow-model-management")
-    return json_response(problem.for_ollama(), problem.status)
 
 
 class _Pull(RunningResponse):
@@ -97,16 +90,13 @@ class _Pull(RunningResponse):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = Connection(send)
-        left = asyncio.create_task(until_disconnect(receive))
-        try:
+        with running(until_disconnect(receive)) as left:
             if self._stream:
                 await connection.start(LINES.media_type)
             while not (self._done.done() or left.done() or self._gateway.intake.is_stopped):
                 if self._stream:
                     await connection.write(LINES.pieces([self._progress]))
                 await asyncio.sleep(_PROGRESS_SECONDS)
-        finally:
-            left.cancel()
         error = self._done.exception() if self._done.done() else ShutdownError()
         if error and not isinstance(error, Ds4Error):
             logger.error("A download failed", exc_info=error)

@@ -2,7 +2,7 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Annotated, ClassVar
 
 from pydantic import AliasChoices, Field
@@ -12,9 +12,8 @@ from ds4.server.common.encoder import Encoder
 from ds4.server.common.figures import timings
 from ds4.server.common.sampling import SamplingFields
 from ds4.server.common.shapes import Limit, MaxTokens, Shape, Stops
-from ds4.server.http.errors import Problem
 from ds4.server.http.limits import MAX_CHOICES
-from ds4.server.http.wire import DATA_EVENTS, Frame, Json, JsonArray, new_id
+from ds4.server.http.wire import Frame, Json, JsonArray, new_id
 from ds4.service.events import (
     BeforeFirstToken,
     Event,
@@ -58,7 +57,6 @@ class ChoicesBody(SamplingFields):
 
 
 class ChoicesEncoder(Encoder):
-    framing = DATA_EVENTS
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -128,12 +126,6 @@ class ChoicesEncoder(Encoder):
         if self._include_usage:
             yield {**self._head, "choices": [], **self._totals()}
         yield "data: [DONE]\n\n"
-
-    def keep_alive(self) -> Iterable[Frame]:
-        return [": keep-alive\n\n"]
-
-    def fail(self, problem: Problem) -> Iterable[Frame]:
-        return [problem.for_openai()]
 
     def whole(self) -> Json:
         choices = [

@@ -28,22 +28,9 @@ _EXPECTED = expecting("a string, a list of token ids, or a list of either")
 
 def completions(gateway: Gateway, raw: Json) -> Response:
     body = CompletionBody.read(raw)
-    target, requests = gateway.target(raw), body.requests()
-    plain = CompletionEncoder(target.name, body, [""] * len(body.prompt))
-
-    def answer(service: Service) -> Response:
-        encoder = plain
-        if body.echo:
-            encoder = CompletionEncoder(target.name, body, _echoes(service, body))
-        return gateway.submit(service, encoder, *requests, stream=body.stream)
-
-    return gateway.with_model(target, answer, plain, body.stream)
-
-
-def _echoes(service: Service, body: "CompletionBody") -> list[str]:
-    # Ids past the context are left unspelled, since such a prompt is about to be refused.
-    chats, most = service.chat_format, service.info.context
-    return [p if isinstance(p, str) else chats.token_prompt(p[:most]).text for p in body.prompt]
+    target = gateway.target(raw)
+    encoder = CompletionEncoder(target.name, body)
+    return gateway.respond(target, encoder, *body.requests(), stream=body.stream)
 
 
 def _as_list(prompt: object) -> object:
@@ -87,11 +74,19 @@ class CompletionEncoder(ChoicesEncoder):
     whole_object = chunk_object = "text_completion"
     progress_piece: ClassVar[Json] = {"text": "", "logprobs": None}
 
-    def __init__(self, model: str, body: CompletionBody, echoes: list[str]) -> None:
+    def __init__(self, model: str, body: CompletionBody) -> None:
         super().__init__(model, body)
-        self._echoes = [echo for echo in echoes for _ in range(body.n)]
+        self._echoed = body.prompt if body.echo else [""] * len(body.prompt)
         self._offsets: dict[int, int] = {}
         self._unsent_lengths: dict[int, list[int]] = {}
+
+    def prepare(self, service: Service) -> None:
+        # Ids past the context are left unspelled, since such a prompt is about to be refused.
+        chats, most = service.chat_format, service.info.context
+        texts = (
+            p if isinstance(p, str) else chats.token_prompt(p[:most]).text for p in self._echoed
+        )
+        self._echoes = [text for text in texts for _ in range(self._n)]
 
     def opening(self, choice: int) -> Json | None:
         return {"text": self._echoes[choice]} if self._echoes[choice] else None

@@ -11,15 +11,7 @@ from ds4.server.http.errors import Problem
 from ds4.server.http.wire import NAMED_EVENTS, Frame, Json, JsonArray, new_id
 from ds4.server.responses.body import ResponsesBody
 from ds4.server.responses.builtin import BUILTINS
-from ds4.server.responses.output import (
-    Answer,
-    BuiltinCall,
-    CustomCall,
-    FunctionCall,
-    OutputItem,
-    Step,
-    Thought,
-)
+from ds4.server.responses.output import Answer, CustomCall, FunctionCall, OutputItem, Step, Thought
 from ds4.server.responses.tools import Offered
 from ds4.service.events import BeforeFirstToken, Event, Finished, Output, Scored
 
@@ -154,7 +146,7 @@ class ResponseEncoder(Encoder):
         kind, arguments = self._offered[start.name].type, parse_arguments(text)
         search = {"type": "tool_search_call", "execution": "client", "arguments": arguments}
         if fields := BUILTINS[kind].call_fields(arguments) if kind in BUILTINS else search:
-            yield from self._start(BuiltinCall({"call_id": start.id, **fields}))
+            yield from self._start(OutputItem({"call_id": start.id, **fields}))
         else:  # Only a function's item can carry arguments that do not fit.
             yield from self._start(FunctionCall({"call_id": start.id, "name": start.name}))
         yield from self._extend(text)

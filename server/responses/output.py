@@ -1,7 +1,6 @@
 """The kinds of output item, each with the events that stream it."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ds4.server.common.arguments import custom_input
 from ds4.server.common.figures import token_logprobs
@@ -12,36 +11,44 @@ Step = tuple[str, Json]
 """An event's type without its "response." prefix, and its own fields."""
 
 
-class OutputItem(ABC):
-    def __init__(self, id_prefix: str) -> None:
-        self.id = new_id(id_prefix)
+class OutputItem:
+    """An item that is whole before it is sent, as a built-in tool's call is. Subclasses grow."""
+
+    id_prefix = "call_"
+
+    def __init__(self, known: Json) -> None:
+        """`known` has the fields that do not depend on its text."""
+        self.id = new_id(self.id_prefix)
         self.pieces: list[str] = []
+        self._known = known
 
     @property
     def text(self) -> str:
         return "".join(self.pieces)
 
-    @abstractmethod
     def fields(self, *, done: bool) -> Json:
         """The item, less its id and status."""
+        return self._known
 
-    def opening(self) -> Iterator[Step]:
-        yield from ()
+    def opening(self) -> Iterable[Step]:
+        return ()
 
-    @abstractmethod
-    def growth(self, text: str, scores: list[Scored]) -> Iterator[Step]: ...
+    def growth(self, text: str, scores: list[Scored]) -> Iterable[Step]:
+        return ()
 
-    @abstractmethod
-    def closing(self) -> Iterator[Step]: ...
+    def closing(self) -> Iterable[Step]:
+        return ()
 
 
 class Answer(OutputItem):
+    id_prefix = "msg_"
+
     def __init__(self) -> None:
-        super().__init__("msg_")
+        super().__init__({"type": "message", "role": "assistant"})
         self._logprobs = JsonArray()
 
     def fields(self, *, done: bool) -> Json:
-        return {"type": "message", "role": "assistant", "content": [self._part()] if done else []}
+        return {**self._known, "content": [self._part()] if done else []}
 
     def opening(self) -> Iterator[Step]:
         yield "content_part.added", {"content_index": 0, "part": self._part()}
@@ -65,8 +72,10 @@ class Answer(OutputItem):
 class Thought(OutputItem):
     """Reasoning. Clients that ask for a summary show nothing else, so they get it as one."""
 
+    id_prefix = "rs_"
+
     def __init__(self, *, as_summary: bool) -> None:
-        super().__init__("rs_")
+        super().__init__({"type": "reasoning", "summary": []})
         self._field = "summary" if as_summary else "content"
         self._index = {f"{self._field}_index": 0}
         self._part_type = "summary_text" if as_summary else "reasoning_text"
@@ -74,7 +83,7 @@ class Thought(OutputItem):
         self._text_event = "reasoning_summary_text" if as_summary else "reasoning_text"
 
     def fields(self, *, done: bool) -> Json:
-        return {"type": "reasoning", "summary": [], self._field: [self._part()] if done else []}
+        return {**self._known, self._field: [self._part()] if done else []}
 
     def opening(self) -> Iterator[Step]:
         yield f"{self._part_event}.added", {**self._index, "part": self._part()}
@@ -91,49 +100,25 @@ class Thought(OutputItem):
 
 
 class FunctionCall(OutputItem):
-    def __init__(self, callee: Json) -> None:
-        super().__init__("fc_")
-        self._callee = callee
+    id_prefix = "fc_"
 
     def fields(self, *, done: bool) -> Json:
-        return {"type": "function_call", **self._callee, "arguments": self.text}
+        return {"type": "function_call", **self._known, "arguments": self.text}
 
     def growth(self, text: str, scores: list[Scored]) -> Iterator[Step]:
         yield "function_call_arguments.delta", {"delta": text}
 
     def closing(self) -> Iterator[Step]:
-        yield "function_call_arguments.done", {"name": self._callee["name"], "arguments": self.text}
-
-
-class BuiltinCall(OutputItem):
-    """A call whose item holds the arguments as an object. It is whole before it is sent."""
-
-    def __init__(self, fields: Json) -> None:
-        super().__init__("call_")
-        self._fields = fields
-
-    def fields(self, *, done: bool) -> Json:
-        return self._fields
-
-    def growth(self, text: str, scores: list[Scored]) -> Iterator[Step]:
-        yield from ()
-
-    def closing(self) -> Iterator[Step]:
-        yield from ()
+        yield "function_call_arguments.done", {"name": self._known["name"], "arguments": self.text}
 
 
 class CustomCall(OutputItem):
     """The model writes {"input": ...}, and the client gets the string inside once it is whole."""
 
-    def __init__(self, callee: Json) -> None:
-        super().__init__("ctc_")
-        self._callee = callee
+    id_prefix = "ctc_"
 
     def fields(self, *, done: bool) -> Json:
-        return {"type": "custom_tool_call", **self._callee, "input": custom_input(self.text)}
-
-    def growth(self, text: str, scores: list[Scored]) -> Iterator[Step]:
-        yield from ()
+        return {"type": "custom_tool_call", **self._known, "input": custom_input(self.text)}
 
     def closing(self) -> Iterator[Step]:
         yield "custom_tool_call_input.delta", {"delta": custom_input(self.text)}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from cachetools import Cache, LRUCache
 
 from ds4.server.http.body import invalid
-from ds4.server.http.errors import NotFoundError
+from ds4.server.http.errors import HttpError
 from ds4.server.http.limits import MAX_BODY_BYTES, MAX_MESSAGES
 from ds4.server.http.wire import Json, encode
 from ds4.server.responses.items import Item, ItemReference, read_item
@@ -53,7 +53,7 @@ class ResponseStore:
     def get(self, response_id: str) -> StoredResponse:
         with self._lock:
             if response_id not in self._responses:
-                raise NotFoundError(f"the response {response_id!r} {_GONE}")
+                raise HttpError(404, f"the response {response_id!r} {_GONE}")
             return self._responses[response_id]
 
     def delete(self, response_id: str) -> None:
@@ -65,7 +65,7 @@ class ResponseStore:
         """The conversation that a request's input continues, with references filled in."""
         try:
             items = self.get(previous_id).items if previous_id else []
-        except NotFoundError:
+        except HttpError:
             raise invalid("previous_response_id", f"{previous_id!r} {_GONE}") from None
         found = self._find({item.id for item in given if isinstance(item, ItemReference)})
         for index, item in enumerate(given):

@@ -7,16 +7,10 @@ from ds4.cli.configuration import Configuration
 from ds4.errors import Ds4Error
 from ds4.model.library.names import matching_names, suggestion
 from ds4.service.events import Event
-from ds4.service.requests import ChatRequest
+from ds4.service.requests import ChatRequest, Handle
 
 if TYPE_CHECKING:
     from ds4.service.service import Service
-
-
-class Running(Protocol):
-    def close(self) -> None: ...
-
-    def answer_now(self) -> None: ...
 
 
 class Backend(Protocol):
@@ -25,7 +19,7 @@ class Backend(Protocol):
     thinks: bool
     sees: bool
 
-    def submit(self, request: ChatRequest, emit: Callable[[Event], None]) -> Running:
+    def submit(self, request: ChatRequest, emit: Callable[[Event], None]) -> Handle:
         """Calls `emit` on another thread. Closing the result cancels the reply."""
 
     def model_names(self) -> list[str]:
@@ -42,7 +36,7 @@ class LocalBackend:
         self._default_name = service.info.name
         self._use(service)
 
-    def submit(self, request: ChatRequest, emit: Callable[[Event], None]) -> Running:
+    def submit(self, request: ChatRequest, emit: Callable[[Event], None]) -> Handle:
         return self._service.submit(request, emit)
 
     def model_names(self) -> list[str]:

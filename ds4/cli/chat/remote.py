@@ -11,7 +11,7 @@ from typing import Any
 
 from ds4.chat.conversation import Message
 from ds4.chat.output.deltas import Reasoning, Text
-from ds4.cli.chat.backend import Running, choose_model
+from ds4.cli.chat.backend import choose_model
 from ds4.cli.chat.transcript import as_json
 from ds4.cli.configuration import Configuration
 from ds4.cli.values import user_path
@@ -19,7 +19,7 @@ from ds4.engine.request import DraftCounts
 from ds4.errors import ContextOverflowError, Ds4Error
 from ds4.server.address import RunningServer, ServerError, running_servers
 from ds4.service.events import Event, Failed, Finished, Output, Progress, Started, Timings, Usage
-from ds4.service.requests import ChatRequest
+from ds4.service.requests import ChatRequest, Handle
 
 _OVERFLOW = re.compile(r"prompt is too long: (\d+) tokens > (\d+) maximum")
 
@@ -64,7 +64,7 @@ class RemoteBackend:
         self.server, self._fields = server, fields
         self.switch(model)
 
-    def submit(self, request: ChatRequest, emit: Callable[[Event], None]) -> Running:
+    def submit(self, request: ChatRequest, emit: Callable[[Event], None]) -> Handle:
         body = self._fields | {
             "model": self.name,
             "messages": list(map(as_json, request.chat.messages)),

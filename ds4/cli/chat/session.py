@@ -10,14 +10,14 @@ from pathlib import Path
 
 from ds4.chat.conversation import Chat, Detail, Image, Message, Thinking
 from ds4.chat.images.local import local_image
-from ds4.cli.chat.backend import Backend, Running
+from ds4.cli.chat.backend import Backend
 from ds4.cli.chat.reply import stream_reply
 from ds4.cli.chat.screen import Screen
 from ds4.cli.chat.transcript import save_transcript
 from ds4.errors import ContextOverflowError, Ds4Error
 from ds4.interrupts import on_interrupt
 from ds4.prompt_file import read_prompt
-from ds4.service.requests import ChatRequest, Generation
+from ds4.service.requests import ChatRequest, Generation, Handle
 
 COMMANDS = {
     "/help": "show this",
@@ -64,7 +64,7 @@ class Session:
         """The turns of the last request, whether or not it was answered."""
         self._thinking = Thinking()
         self._is_impatient = is_impatient
-        self._warming: Running | None = None
+        self._warming: Handle | None = None
         self._detail: Detail = detail
         self._images: tuple[Image, ...] = ()
         """Those that will go with the next message."""
