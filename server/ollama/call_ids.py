@@ -13,8 +13,7 @@ from dataclasses import replace
 from cachetools import LRUCache
 
 from ds4.chat.conversation import Message, ToolCall
-from ds4.server.common.arguments import parse_arguments
-from ds4.server.http.wire import dump
+from ds4.chat.prompt.replay import call_meaning
 
 
 class CallIds:
@@ -55,12 +54,7 @@ def _keyed(messages: Iterable[Message]) -> Iterator[tuple[Message, list[str]]]:
         digest.update(json.dumps([message.role, message.content.strip()]).encode())
         keys = []
         for call in message.tool_calls:
-            # Clients in Go and JavaScript send 1.0 back as 1, so all numbers are read as floats.
-            meaning = [
-                call.name,
-                json.loads(dump(parse_arguments(call.arguments)), parse_int=float),
-            ]
-            digest.update(json.dumps(meaning, sort_keys=True).encode())
+            digest.update(json.dumps(call_meaning(call)).encode())
             keys.append(digest.hexdigest())
         yield message, keys
 

@@ -148,12 +148,13 @@ def splice(
 
 
 def _meaning(message: Message) -> list[tuple[str, str]]:
-    return list(map(_call_meaning, message.tool_calls))
+    return list(map(call_meaning, message.tool_calls))
 
 
-def _call_meaning(call: ToolCall) -> tuple[str, str]:
+def call_meaning(call: ToolCall) -> tuple[str, str]:
+    """Equal for two calls that differ only in how a client has written them back."""
     try:
-        # JavaScript clients write 1.0 back as 1.
+        # Clients in Go and JavaScript write 1.0 back as 1.
         value = json.loads(call.arguments, parse_float=_plain_number)
         return call.name, json.dumps(value, sort_keys=True)
     except (ValueError, RecursionError):
