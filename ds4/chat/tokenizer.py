@@ -1,8 +1,10 @@
 """A model's tokenizer, reduced to what prompts and replies need."""
 
 import re
+from array import array
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -54,9 +56,13 @@ class Tokenizer:
         # The first call resets the padding and truncation settings. That is not thread-safe, so
         # it is made here.
         self._line_break = self.encode("\n")
-        self.spellings = self._spell_vocabulary()
-        """Each token's bytes, by id."""
-        self.longest_token = max(map(len, self.spellings))
+        spellings = self._spell_vocabulary()
+        # One string for all tokens takes a fifth of the memory of one for each.
+        self._spelled = b"".join(spellings)
+        self._offsets = array("I", accumulate(map(len, spellings), initial=0))
+        self.size = len(spellings)
+        """One more than the highest id."""
+        self.longest_token = max(map(len, spellings))
         """In bytes."""
         self.adds_space = self.decode(self.encode("a")).startswith(" ")
         document, letter = list(inner.encode("a")), self.encode("a")
@@ -93,7 +99,9 @@ class Tokenizer:
 
     def token_bytes(self, id: int) -> bytes:
         """Empty for the ids that only pad a model's output layer."""
-        return self.spellings[id] if 0 <= id < len(self.spellings) else b""
+        if not 0 <= id < self.size:
+            return b""
+        return self._spelled[self._offsets[id] : self._offsets[id + 1]]
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")

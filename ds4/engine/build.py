@@ -65,6 +65,8 @@ def build_loop(
         log.warning("This model serves text only: %s", vision)
     images = ImageEncoder(vision, budget, cache, context)
     loop = StepLoop(scheduler, executor, images, cache, budget)
+    device.release_pool()  # The probes and the warm-up leave their caches in it.
+    return_freed_memory()
     memory.wire()
     return loop, Profile(
         architecture=model.architecture,

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from mlx import nn
 from mlx.utils import tree_unflatten
-from mlx_lm.tuner.utils import load_adapters
 
 from ds4.errors import ModelError
 from ds4.model.source.config import read_json
@@ -46,6 +45,9 @@ def apply_adapter(module: nn.Module, path: Path, name: str) -> None:
     An update is merged into a dense matrix, which then costs nothing to run. It stays beside a
     quantized one, because rounding the sum to a few bits would erase most of it.
     """
+    # This imports all of mlx-lm's trainer, which a server without an adapter should not hold.
+    from mlx_lm.tuner.utils import load_adapters
+
     folder = find_adapter(path)
     try:
         with tempfile.TemporaryDirectory(prefix="ds4-") as clean:

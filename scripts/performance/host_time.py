@@ -47,7 +47,7 @@ def main() -> None:
         folder = Path(snapshot_download(options.model, allow_patterns=files))
     tokenizer = load_tokenizer(ModelSource.read(folder))
     template = load_template(tokenizer, options.chat_template)
-    vocabulary = len(tokenizer.spellings)
+    vocabulary = tokenizer.size
     format = ChatFormat(
         tokenizer, vocabulary=vocabulary, think=True, context=2 * options.tokens, template=template
     )

@@ -51,7 +51,7 @@ def after_reading(result):
 @pytest.fixture(scope="module")
 def chats(smollm2):
     tokenizer = load_tokenizer(ModelSource.read(smollm2))
-    return ChatFormat(tokenizer, vocabulary=len(tokenizer.spellings), think=False)
+    return ChatFormat(tokenizer, vocabulary=tokenizer.size, think=False)
 
 
 def passes(prompt, reply, found=None):

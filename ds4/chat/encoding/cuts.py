@@ -68,7 +68,8 @@ class Cuts:
     def _after_letter(self) -> str:
         """A pattern that matches the empty string at each safe place after a letter."""
         tokenizer = self._tokenizer
-        vocabulary = b"\0".join(tokenizer.spellings).decode(errors="replace")
+        spellings = map(tokenizer.token_bytes, range(tokenizer.size))
+        vocabulary = b"\0".join(spellings).decode(errors="replace")
         spanned = set(re.findall(f"[{_SEPARATORS}](?<=[{_LETTERS}].)", vocabulary, re.DOTALL))
         separators = "".join(
             separator

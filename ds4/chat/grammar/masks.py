@@ -48,18 +48,19 @@ class Vocabulary:
         self._words = -(-size // 32)
         self.slots = range(self._words * 32, self._words * 32 + _SLOTS)
         """Ids past the end of every mask, which stand for custom tools' inputs in a grammar."""
-        text = dict(self.text_tokens())
         tokens = [
-            text.get(id) or _SPECIAL + (token_bytes(id) or b"<[%d]>" % id)
+            self._text_of(id) or _SPECIAL + (token_bytes(id) or b"<[%d]>" % id)
             for id in range(self.slots.stop)
         ]
         source = TokenizerWrapper(_TrieSource(tokens, stops[0], encode))
         self.trie = LLTokenizer(source, eos_token=list(stops), slices=LLTokenizer.json_slices())
+        tokens.clear()  # The trie has its own copy, but would keep this one alive.
 
     def text_tokens(self) -> Iterator[tuple[int, bytes]]:
-        for id in range(self._size):
-            if id not in self._special and (data := self.token_bytes(id)):
-                yield id, data
+        return ((id, data) for id in range(self._size) if (data := self._text_of(id)))
+
+    def _text_of(self, id: int) -> bytes:
+        return self.token_bytes(id) if id < self._size and id not in self._special else b""
 
     @cached_property
     def text_mask(self) -> Mask:

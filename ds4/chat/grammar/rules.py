@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from llguidance import LLMatcher
 
 from ds4.cancellation import check_cancelled
+from ds4.allocator import return_freed_memory
 from ds4.chat.conversation import Chat, Tool
 from ds4.chat.discovery.capabilities import TemplateCapabilities
 from ds4.chat.grammar.compiler import Compiler, schema_error
@@ -48,7 +49,9 @@ class RuleMaker:
 
     def build_token_trie(self) -> None:
         if self._stop_ids.tokens:
+            return_freed_memory()
             self._compiler.vocabulary()
+            return_freed_memory()
 
     def make(
         self, chat: Chat, rendering: Rendering, opening: Opening, *, single_call: bool
