@@ -128,7 +128,7 @@ class Ops:
         """Deal out `rows`, laid out as queries are, by assigning into each cache buffer."""
         parts = split_rows(rows, counts)
         for buffer, start, count, own in zip(buffers, starts, counts, parts, strict=True):
-            buffer[:, :, start : start + count] = own
+            buffer[..., start : start + count, :] = own
 
     def gated_delta(
         self, weights: DeltaWeights, projected: mx.array, history: mx.array, state: mx.array

@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.nn.layers.base import Module
 from mlx.nn.layers.positional_encoding import RoPE
+from mlx_lm.models.activations import swiglu
 from mlx_lm.models.rope_utils import Llama3RoPE, YarnRoPE
 
 from ds4.kernels.layers import DECODE_ROWS, Heads
@@ -37,8 +38,12 @@ def fuse_decode(model: Module, ops: Ops) -> None:
             if isinstance(child, list):
                 _fuse_layers(child, ops)
     for module in modules:
-        if merged[id(module)] and (attention := recognition.attention(module)):
-            _fuse_attention(module, attention, merged[id(module)][0], ropes, ops)
+        if not (siblings := merged[id(module)]):
+            continue
+        if attention := recognition.attention(module):
+            _fuse_attention(module, attention, siblings[0], ropes, ops)
+        elif layers := recognition.gated_mlp(module):
+            _fuse_gated_mlp(module, siblings[0].merged, layers[2])
 
 
 class _FusedLayer:
@@ -79,6 +84,17 @@ def _fuse_layers(modules: list[Any], ops: Ops) -> None:
         if layer:
             layer.following = following
             intercept(module, layer.run)
+
+
+def _fuse_gated_mlp(module: Module, gate_and_up: Module, down: Module) -> None:
+    """Saves no launch, but the Python with which `Siblings` hands out each projection."""
+
+    def run(stock: Callable[..., Any], module: Any, x: Any) -> Any:
+        if x.size > DECODE_ROWS * x.shape[-1]:
+            return stock(module, x)
+        return down(swiglu(*mx.split(gate_and_up(x), 2, -1)))
+
+    intercept(module, run)
 
 
 def _fuse_attention(

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import pairwise, product
 from pathlib import Path
-from statistics import median_low
+from statistics import median, median_low
 from typing import Any
 
 from ds4.cli.values import whole_number
 from scripts.step_costs import models
-from scripts.step_costs.engines import Load, MlxLm, Readings, start_ds4
+from scripts.step_costs.engines import Ds4, Load, MlxLm, Readings, start_ds4
 from scripts.step_costs.meter import Meter, Mode
 
 ENGINES = ("mlx-lm", "mlx-lm-best", "stock", "kernels", "stock-draft", "kernels-draft")
@@ -31,8 +31,10 @@ COLUMNS = {
     "drains": "Drains",
     "states_written": "States written",
     "python_ms": "Python ms",
+    "python_ratio": "Of mlx-lm's",
 }
 _COUNTS = ("launches", "implicit_copies", "weight_reads", "kv_buffers_copied", "drains")
+_TIMED_ROUNDS = 5
 
 Row = dict[str, Any]
 
@@ -61,6 +63,7 @@ def main() -> None:
 
 
 def _measure(name: str, folder: Path, meter: Meter, options: argparse.Namespace) -> Iterator[Row]:
+    peer = MlxLm(folder, meter, as_server=True) if "mlx-lm" in options.engines else None
     peer_launches: dict[Load, int] = {}
     for label in sorted(options.engines, key=ENGINES.index):
         drafts = label.endswith("-draft")
@@ -69,8 +72,10 @@ def _measure(name: str, folder: Path, meter: Meter, options: argparse.Namespace)
             for context, streams in product(options.contexts, options.streams)
             if streams == 1 or not drafts
         ]
-        if label.startswith("mlx-lm"):
-            starting = nullcontext(MlxLm(folder, meter, as_server=label == "mlx-lm"))
+        if label == "mlx-lm":
+            starting = nullcontext(peer)
+        elif label == "mlx-lm-best":
+            starting = nullcontext(MlxLm(folder, meter, as_server=False))
         else:
             kernels = "off" if label.startswith("stock") else "auto"
             starting = start_ds4(folder, meter, kernels, drafts)
@@ -79,13 +84,23 @@ def _measure(name: str, folder: Path, meter: Meter, options: argparse.Namespace)
                 row = {"model": name, "engine": label, **vars(load)}
                 row |= _counts(engine.run(load, Mode.COUNT), name, load)
                 if not options.no_time:
-                    steps = _steps(engine.run(load, Mode.TIME))
-                    row["python_ms"] = round(min(step["python_ms"] for step in steps), 2)
+                    row |= _python_time(load, engine, None if engine is peer else peer)
                 if label == "mlx-lm":
                     peer_launches[load] = row["launches"]
                 elif load in peer_launches:
                     row["launch_ratio"] = round(row["launches"] / peer_launches[load], 2)
                 yield row
+
+
+def _python_time(load: Load, engine: Ds4 | MlxLm, peer: MlxLm | None) -> Row:
+    """The engines take turns, because a machine's speed drifts by more than they differ."""
+
+    def fastest_ms(which: Ds4 | MlxLm) -> float:
+        return min(step["python_ms"] for step in _steps(which.run(load, Mode.TIME)))
+
+    rounds = [(fastest_ms(engine), peer and fastest_ms(peer)) for _ in range(_TIMED_ROUNDS)]
+    ratio = peer and round(median(ours / theirs for ours, theirs in rounds), 2)
+    return {"python_ms": round(median(ours for ours, _ in rounds), 2), "python_ratio": ratio}
 
 
 def _steps(readings: Readings) -> list[Counter[str]]:

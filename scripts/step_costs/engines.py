@@ -110,11 +110,14 @@ class Ds4:
         replies: list[Reply] = []
 
         def on_token(reply: Reply) -> bool:
+            # This runs on the engine's thread, so its own time is counted as ds4's.
+            if reply is not replies[0]:
+                return len(readings) > _STEPS[mode]
             settled = all(len(each.tokens) >= _SETTLING_TOKENS for each in replies)
             # A verified draft gives several tokens, of which only one can end a step.
             length = len(reply.prompt) + len(reply.tokens)
             ends_step = self._oracle is None or length % _ROUND_TOKENS == 1
-            if reply is replies[0] and settled and ends_step and len(readings) <= _STEPS[mode]:
+            if settled and ends_step and len(readings) <= _STEPS[mode]:
                 readings.append(self._meter.reading())
             return len(readings) > _STEPS[mode]
 

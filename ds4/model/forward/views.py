@@ -118,8 +118,8 @@ class Routed:
         if self.ring and window != self.ring:
             raise NotImplementedError("a window that is not the size of its ring")
         segments = [
-            Segment(end - start, *buffers, None if self.ring and end - start == 1 else window)
-            for (start, end), buffers in zip(self.batch.bounds, self.buffers, strict=True)
+            Segment(rows, keys, values, length, None if self.ring and rows == 1 else window)
+            for rows, (keys, values, length) in zip(self.batch.counts, self.buffers, strict=True)
         ]
         if images := self.batch.images:
             queries = images.turn(queries)
