@@ -25,7 +25,9 @@ PARTS = {
     "llama": throughput.llama,
     "streams": throughput.streams,
     "schema": throughput.schema,
-    "speculation": speculation.speculation,
+    "edit": speculation.edit,
+    "numbered-edit": speculation.numbered_edit,
+    "prose": speculation.prose,
     "cliff": turns.cliff,
     "next-turn": turns.next_turn,
     "mlx-lm": throughput.mlx_lm,
@@ -104,9 +106,9 @@ def main() -> int:
     print("; ".join(f"{name}: {value}" for name, value in facts.items()) + ".\n")
     print(HEADER, *rows, sep="\n")
     print(
-        f"\nMedians of {setup.sizes.repeats} interleaved repeats through HTTP, or of"
-        f" {setup.sizes.turn_repeats} for turn two. Range is the lowest and highest ratio"
-        " of a single repeat. A time's ratio says how many times sooner ds4 was.",
+        "\nMedians of interleaved pairs of measurements through HTTP. Ratio is the median pair's,"
+        " and Range gives the lowest, the highest and the number of pairs. A time's ratio says"
+        " how many times sooner ds4 was.",
         *notes,
         sep="\n\n",
     )

@@ -1,4 +1,4 @@
-"""A ratio of two medians, its target, and the table of them."""
+"""The median ratio of paired measurements, its target, and the table of them."""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -26,13 +26,16 @@ class Result:
     at_least: float | None = None
     at_most: float | None = None
 
-    def _ratio(self, ours: float, theirs: float) -> float:
-        """A time's ratio says how many times sooner."""
-        return theirs / ours if self.unit == "s" else ours / theirs
+    @property
+    def ratios(self) -> list[float]:
+        """One for each pair. A time's ratio says how many times sooner."""
+        pairs = zip(self.ours, self.theirs, strict=True)
+        return [theirs / ours if self.unit == "s" else ours / theirs for ours, theirs in pairs]
 
     @property
     def ratio(self) -> float:
-        return self._ratio(statistics.median(self.ours), statistics.median(self.theirs))
+        """A machine's speed drifts less within a pair than between the two sides' medians."""
+        return statistics.median(self.ratios)
 
     @property
     def missed(self) -> bool:
@@ -40,7 +43,7 @@ class Result:
         return too_low or (self.at_most is not None and self.ratio > self.at_most)
 
     def row(self) -> str:
-        ratios = [self._ratio(*pair) for pair in zip(self.ours, self.theirs, strict=True)]
+        ratios = self.ratios
         bounds = (("≥", self.at_least), ("≤", self.at_most))
         target = " ".join(f"{sign} {bound:g}" for sign, bound in bounds if bound is not None)
         cells = (
@@ -49,7 +52,7 @@ class Result:
             show(statistics.median(self.theirs), self.unit),
             # A miss gets a third digit, so that it cannot round to its target.
             f"{self.ratio:.{3 if self.missed else 2}f}",
-            f"{min(ratios):.2f} to {max(ratios):.2f}" if ratios[1:] else "one run",
+            f"{min(ratios):.2f} to {max(ratios):.2f} in {len(ratios)}" if ratios[1:] else "one run",
             target,
             "miss" if self.missed else "pass" if target else "",
         )

@@ -31,6 +31,11 @@ class Sizes:
     answer: int = 300
     pause_seconds: float = 3.0
 
+    @property
+    def close_repeats(self) -> int:
+        """For ratios that lie within a few percent of their target, which noise would decide."""
+        return 4 * self.repeats - 3
+
 
 FULL = Sizes()
 # Without Metal, stock MLX runs a 4-bit model at a few tokens a second, prefill included.

@@ -101,7 +101,8 @@ def schema(setup: Setup) -> Iterator[Result]:
 
     with setup.ds4(setup.model) as ours:
         ours.check_answer()
-        masked, free = interleaved(setup.sizes.repeats, partial(rate, True), partial(rate, False))
+        trials = partial(rate, True), partial(rate, False)
+        masked, free = interleaved(setup.sizes.close_repeats, *trials)
     yield Result("Decode with a JSON schema against decode without", "tok/s", masked, free, 0.9)
 
 

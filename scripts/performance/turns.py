@@ -23,7 +23,7 @@ def cliff(setup: Setup) -> Iterator[Result]:
         ours.check_answer()
         for context in sizes.contexts:
             trials = (partial(rate, ours, context, sizes) for rate in (_chat, _completion))
-            chat, plain = interleaved(sizes.repeats, *trials)
+            chat, plain = interleaved(sizes.close_repeats, *trials)
             label = f"Thinking chat against /v1/completions, by wall clock, context {context:,}"
             yield Result(label, "tok/s", chat, plain, at_least=0.95)
 

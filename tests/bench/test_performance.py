@@ -17,7 +17,7 @@ from tests.bench.fake_server import fake_server
     [
         (
             Result("rate", "tok/s", [30, 90, 60], [100, 100, 80], at_least=0.6),
-            "| rate | 60.0 tok/s | 100 tok/s | 0.60 | 0.30 to 0.90 | ≥ 0.6 | pass |",
+            "| rate | 60.0 tok/s | 100 tok/s | 0.75 | 0.30 to 0.90 in 3 | ≥ 0.6 | pass |",
         ),
         (
             Result("wait", "s", [0.5], [2.499], at_least=5),

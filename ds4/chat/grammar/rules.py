@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 
 from llguidance import LLMatcher
 
-from ds4.cancellation import check_cancelled
 from ds4.allocator import return_freed_memory
+from ds4.cancellation import check_cancelled
 from ds4.chat.conversation import Chat, Tool
 from ds4.chat.discovery.capabilities import TemplateCapabilities
 from ds4.chat.grammar.compiler import Compiler, schema_error
