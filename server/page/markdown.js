@@ -1,27 +1,30 @@
-// Markdown as DOM nodes, built from the parser's tokens. No HTML string is ever made.
+// Shows a model's Markdown. text/parser.js reads it, and this file turns the tokens into nodes.
 
-import { copyButton } from "./copy.js";
-import { element, patch } from "./dom.js";
-import MarkdownIt from "./vendor/markdown-it.js";
-
-const parser = new MarkdownIt({ html: false, linkify: true, breaks: true });
-parser.validateLink = (url) => /^(https?:\/\/|mailto:)/i.test(url);
-// Otherwise setup.py and README.md would be links.
-parser.linkify.set({ fuzzyLink: false });
+import { element } from "./dom.js";
+import { CodeBlock } from "./text/code.js";
+import { Formula } from "./text/formula.js";
+import { parser } from "./text/parser.js";
 
 // New text can still join the last block to the one before it, as when "2" becomes "2. item".
 const OPEN_BLOCKS = 2;
+// One long block, such as a table, is parsed again only once it has grown by this share.
+const LEAST_GROWTH = 1 / 1000;
 
 /** Shows a text that only grows. Each update parses just its last blocks. */
 export class MarkdownView {
   node = element("div", { className: "prose", dir: "auto" });
+  #shown = [];
+  #shownCharacters = 0;
   #settledCharacters = 0;
   #settledBlocks = 0;
 
   grow(text) {
-    const tail = text.slice(this.#settledCharacters);
+    // What a last "$" means depends on what follows it.
+    const tail = text.slice(this.#settledCharacters).replace(/\$\$?$/, "");
+    if (Math.abs(text.length - this.#shownCharacters) < tail.length * LEAST_GROWTH) return;
+    this.#shownCharacters = text.length;
     const tokens = parser.parse(tail, {});
-    patch(this.node, build(tokens), this.#settledBlocks);
+    update(this.node, this.#shown, outline(tokens, tokens.findLast(hasContent)), this.#settledBlocks);
 
     const blocks = tokens.filter((token) => token.level === 0 && token.nesting >= 0);
     if (blocks.length <= OPEN_BLOCKS) return;
@@ -33,63 +36,110 @@ export class MarkdownView {
 
   /** Parses it all, because a link may be defined far from its use. */
   finish(text) {
-    patch(this.node, build(parser.parse(text, {})));
+    update(this.node, this.#shown, outline(parser.parse(text, {})));
   }
 }
 
-function build(tokens) {
-  const root = new DocumentFragment();
-  const open = [root];
+const hasContent = (token) => token.nesting === 0;
+
+// A part describes one node: an element as { tag, properties, children }, or else { View, content }.
+const part = (tag, properties = {}, ...children) => ({ tag, properties, children });
+const words = (content) => ({ View: Words, content });
+
+class Words {
+  node = new Text();
+
+  show(text) {
+    // Appending keeps the reader's selection.
+    if (!text.startsWith(this.node.data)) this.node.data = text;
+    else if (text.length > this.node.length) this.node.appendData(text.slice(this.node.length));
+  }
+}
+
+/** Makes `parent`'s children from `start` on match the parts `wanted`. `shown` holds the parts
+ * that they match now, and is updated. Nodes that can stay do, with their colours and formulas. */
+function update(parent, shown, wanted, start = 0) {
+  for (const old of shown.splice(start + wanted.length)) old.node.remove();
+  wanted.forEach((next, offset) => {
+    const old = shown[start + offset];
+    const stays = old && old.View === next.View && old.tag === next.tag;
+    if (next.View) {
+      next.view = stays ? old.view : new next.View();
+      next.view.show(next.content);
+      next.node = next.view.node;
+    } else {
+      next.node = stays ? old.node : element(next.tag);
+      for (const [name, value] of Object.entries(next.properties)) {
+        if (!stays || old.properties[name] !== value) next.node[name] = value;
+      }
+      next.shown = stays ? old.shown : [];
+      update(next.node, next.shown, next.children);
+    }
+    if (!old) parent.append(next.node);
+    else if (!stays) old.node.replaceWith(next.node);
+    shown[start + offset] = next;
+  });
+}
+
+/** The parts for `tokens`. More text may still be added to the token `growing`. */
+function outline(tokens, growing) {
+  const open = [part("div")];
   const add = (token) => {
-    if (token.hidden) return;
     if (token.type === "inline") token.children.forEach(add);
     else if (token.nesting < 0) open.pop();
-    else if (token.nesting > 0) open.push(open.at(-1).appendChild(container(token)));
-    else open.at(-1).append(leaf(token));
+    else {
+      const made = token.nesting > 0 ? container(token) : leaf(token, token === growing);
+      open.at(-1).children.push(made);
+      if (token.nesting > 0) open.push(made);
+    }
   };
   tokens.forEach(add);
-  return [...root.childNodes];
+  return open[0].children;
 }
 
 function container(token) {
-  if (token.type === "link_open") return link(token.attrGet("href"));
-  const node = element(token.tag);
-  const start = token.attrGet("start");
-  if (start !== null) node.start = start;
-  const alignment = token.attrGet("style");
-  if (alignment) node.className = alignment.replace("text-align:", "align-");
-  return node;
+  switch (token.tag) {
+    case "a":
+      return link(token.attrGet("href"));
+    case "ol":
+      return part("ol", { start: token.attrGet("start") ?? 1 });
+    case "p":
+      return part("p", { className: token.hidden ? "tight" : "" });
+    case "th":
+    case "td":
+      return part(token.tag, { className: token.attrGet("style")?.replace("text-align:", "align-") ?? "" });
+    default:
+      return part(token.tag);
+  }
 }
 
-function leaf(token) {
+function leaf(token, growing) {
   switch (token.type) {
     case "fence":
-    case "code_block":
-      return codeBlock(token.content.replace(/\n$/, ""), token.info.trim().split(/\s/)[0]);
+    case "code_block": {
+      const [language] = token.info.trim().split(/\s/);
+      return { View: CodeBlock, content: { text: token.content.replace(/\n$/, ""), language, growing } };
+    }
+    case "formula":
+      return { View: Formula, content: token.meta };
+    case "task":
+      return part("input", { type: "checkbox", disabled: true, checked: token.meta.done });
     case "code_inline":
-      return element("code", {}, token.content);
+      return part("code", {}, words(token.content));
     case "softbreak":
     case "hardbreak":
     case "hr":
-      return element(token.tag);
+      return part(token.tag);
     case "image":
       // Loading it would tell its host whatever the model put in the address.
-      return link(token.attrGet("src"), token.content ? `Image: ${token.content}` : "Image");
+      return link(token.attrGet("src"), words(token.content ? `Image: ${token.content}` : "Image"));
     default:
-      return token.content;
+      return words(token.content);
   }
 }
 
 function link(href, ...children) {
   // The parser empties the address of a link that it refused.
-  if (!parser.validateLink(href)) return element("span", {}, ...children);
-  const properties = { href, title: href, target: "_blank", rel: "noopener noreferrer" };
-  return element("a", properties, ...children);
-}
-
-function codeBlock(text, language) {
-  const code = element("code", {}, text);
-  const copy = copyButton(() => code.textContent);
-  const caption = element("figcaption", {}, element("span", {}, language), copy);
-  return element("figure", { dir: "ltr" }, caption, element("pre", {}, code));
+  if (!parser.validateLink(href)) return part("span", {}, ...children);
+  return part("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, ...children);
 }
