@@ -1,4 +1,4 @@
-"""Opening the port and serving on it."""
+"""Serves on an open port until a signal says to stop."""
 
 import asyncio
 import gc
@@ -9,49 +9,19 @@ import sys
 
 import uvicorn
 
-from ds4.errors import Ds4Error
 from ds4.interrupts import STOP_SIGNALS, on_signals
 from ds4.server.address import announced
 from ds4.server.app import create_app
 from ds4.server.gateway import Gateway
 from ds4.server.http.access import Access, is_loopback
 from ds4.server.http.protocol import BoundedProtocol
+from ds4.server.listening import url_of
 from ds4.service.models.registry import Registry
 from ds4.service.service import Service
 
 logger = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 2.0
-
-
-def listen(host: str, port: int) -> socket.socket:
-    """Claim the port. Clients that connect before `serve` wait for it."""
-    if not 0 <= port <= 65535:
-        raise Ds4Error(f"cannot listen on port {port}: it must be between 0 and 65535")
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
-    except (OSError, UnicodeError):
-        raise Ds4Error(f"cannot listen on {host!r}: it is no address or known host name") from None
-    # IPv4 first: clients told "localhost" all try it, and only some try IPv6.
-    family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    try:
-        # asyncio turns off Nagle's delay only on sockets that name their protocol.
-        sock = socket.socket(family, kind, protocol)
-        try:
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            sock.bind(address)
-            sock.listen()
-        except OSError:
-            sock.close()
-            raise
-    except OSError as error:
-        raise Ds4Error(f"cannot listen on {host} port {port}: {error.strerror}") from None
-    return sock
-
-
-def url_of(sock: socket.socket) -> str:
-    host, port = sock.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def serve(models: Registry, sock: socket.socket, access: Access) -> None:

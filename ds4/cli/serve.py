@@ -15,6 +15,7 @@ from ds4.cli.options import add_settings, new_parser
 from ds4.cli.server_options import add_server_options
 from ds4.errors import Ds4Error
 from ds4.interrupts import always_closing
+from ds4.server.listening import listen
 from ds4.settings import Settings
 
 if TYPE_CHECKING:
@@ -42,9 +43,6 @@ def main(argv: Sequence[str] | None = None) -> None:
                 return
         if arguments.parallel != "auto":
             raise Ds4Error("--parallel needs two or more ranks, started with mlx.launch")
-        # Imported late, so that --help and a taken port answer at once.
-        from ds4.server.run import listen, serve
-
         idle_seconds = math.inf if arguments.idle_unload < 0 else arguments.idle_unload
         opening = (
             _one_model(settings)
@@ -52,6 +50,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             else _models(settings, configuration.catalogue, idle_seconds)
         )
         with listen(arguments.host, arguments.port) as sock, opening as models:
+            # Imported last, the HTTP stack fits in memory that loading the tokenizer has freed.
+            from ds4.server.run import serve
+
             serve(models, sock, access)
 
 

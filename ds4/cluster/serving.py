@@ -17,7 +17,8 @@ from ds4.cluster.link import Link
 from ds4.errors import Ds4Error
 from ds4.interrupts import always_closing
 from ds4.server.http.access import Access
-from ds4.server.run import listen, serve
+from ds4.server.listening import listen
+from ds4.server.run import serve
 from ds4.service.models.registry import Registry
 from ds4.service.startup import start
 from ds4.settings import Parallel, Settings

@@ -9,14 +9,15 @@ import pytest
 
 from ds4.errors import Ds4Error
 from ds4.server.http.errors import ShutdownError
-from ds4.server.run import listen
+from ds4.server.listening import listen
 from tests.server.deployment import parse_frames
 from tests.support.script import Script
 
 PROGRAM = """
 import logging, sys
 from ds4.server.http.access import Access
-from ds4.server.run import listen, serve
+from ds4.server.listening import listen
+from ds4.server.run import serve
 assert not any(name.startswith("mlx") for name in sys.modules)
 from ds4.service.models.registry import Registry
 from ds4.service.startup import start

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from ds4.server.gateway import KEEP_ALIVE_SECONDS, Gateway
 from ds4.server.http.access import Access
-from ds4.server.run import Server, listen, url_of
+from ds4.server.listening import listen, url_of
+from ds4.server.run import Server
 from ds4.service.models.registry import Registry
 
 
