@@ -7,6 +7,7 @@ import pytest
 from ds4.chat.grammar import compiler, limits, rules
 from ds4.server import run
 from ds4.server.http.access import Access
+from ds4.server.listening import listen
 from ds4.service.models.registry import Registry
 from tests.server.deployment import HELLO, assert_refused, deploy, raw_request, wait_until
 
@@ -135,7 +136,7 @@ def test_the_token_trie_is_built_before_the_server_runs(tiny_model, monkeypatch)
     monkeypatch.setattr(
         compiler, "Vocabulary", lambda *given: built.append(1) or vocabulary(*given)
     )
-    with deploy(tiny_model()) as deployment, run.listen("127.0.0.1", 0) as sock:
+    with deploy(tiny_model()) as deployment, listen("127.0.0.1", 0) as sock:
         with monkeypatch.context() as patch:
             patch.setattr(run.Server, "run", lambda *_: built_at_start.extend(built))
             patch.setattr(run.gc, "freeze", lambda: None)
