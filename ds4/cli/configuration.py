@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,7 +14,6 @@ from ds4.settings import Settings
 
 if TYPE_CHECKING:
     from ds4.model.library.catalogue import Catalogue
-    from ds4.model.library.local_model import LocalModel
 
 _OF_ONE_MODEL = {"model", "trust_remote_code", "chat_template", "adapter", "pooling", "draft_model"}
 """Outside a model's table, these are meant for the model that is named beside them."""
@@ -46,7 +44,7 @@ class Configuration:
     def catalogue(self) -> "Catalogue":
         from ds4.model.library.catalogue import Catalogue  # Late, because it loads MLX.
 
-        return Catalogue(self.arguments.model_dirs or (), self._file.aliases, self._settings_for)
+        return Catalogue(self.arguments.model_dirs or (), self._file.aliases)
 
     def model_name(self) -> str | None:
         """What --model or the file names, or what that stands for if it is an alias."""
@@ -69,10 +67,6 @@ class Configuration:
         defaults["spec_type"] = Settings().speculation.types
         shared, given = _for_any_model(self._shared), _for_any_model(self._given)
         return self._read(defaults | shared | self._table(name) | given | {"model": name})
-
-    def _settings_for(self, model: "LocalModel", shared: Settings) -> Settings:
-        # `shared` has the default model's table in it, so the settings are worked out afresh.
-        return replace(self.other_settings(model.name), model=shared.model)
 
     def _read(self, values: Values) -> Settings:
         if draft := values["draft_model"]:

@@ -1,4 +1,4 @@
-"""What the commands share: starting a model, printing a table, and ending."""
+"""What the commands share: adding a parser, printing a table, and ending."""
 
 import argparse
 import os
@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from ds4.errors import Ds4Error
 from ds4.file_limit import lenient_file_limit
-from ds4.interrupts import INTERRUPTED, always_closing, exit_on_interrupt
-from ds4.settings import Settings
+from ds4.interrupts import INTERRUPTED, exit_on_interrupt
 
 if TYPE_CHECKING:
-    from ds4.service.service import Service
+    pass
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -41,16 +40,6 @@ def as_command(program: str) -> Iterator[None]:
         # Python flushes stdout once more as it exits, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
-
-
-@contextmanager
-def running(settings: Settings) -> Iterator["Service"]:
-    """Loads the model, and saves its checkpoints when the block ends or a stop signal comes."""
-    from ds4.service.startup import start  # Late, so that --help answers at once.
-
-    service = start(settings)
-    with always_closing(service.close):
-        yield service
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

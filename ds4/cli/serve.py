@@ -3,8 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ds4.cli.access import read_access
@@ -19,7 +18,6 @@ from ds4.server.listening import listen
 from ds4.settings import Settings
 
 if TYPE_CHECKING:
-    from ds4.model.library.catalogue import Catalogue
     from ds4.service.models.registry import Registry
 
 
@@ -43,41 +41,31 @@ def main(argv: Sequence[str] | None = None) -> None:
                 return
         if arguments.parallel != "auto":
             raise Ds4Error("--parallel needs two or more ranks, started with mlx.launch")
-        idle_seconds = math.inf if arguments.idle_unload < 0 else arguments.idle_unload
-        opening = (
-            _one_model(settings)
-            if arguments.only_model
-            else _models(settings, configuration.catalogue, idle_seconds)
-        )
-        with listen(arguments.host, arguments.port) as sock, opening as models:
-            # Imported last, the HTTP stack fits in memory that loading the tokenizer has freed.
-            from ds4.server.run import serve
 
-            serve(models, sock, access)
+        with listen(arguments.host, arguments.port) as sock:
+            models = _load(configuration, settings)
+            with always_closing(models.pool.close):
+                # Imported last, the HTTP stack fits in memory that loading the tokenizer has freed.
+                from ds4.server.run import serve
+
+                serve(models, sock, access)
+        if models.pool.is_loading:
+            # The checkpoints are saved, and an orderly exit would tear MLX down under the load.
+            os._exit(0)
 
 
-@contextmanager
-def _one_model(settings: Settings) -> Iterator["Registry"]:
+def _load(configuration: Configuration, settings: Settings) -> "Registry":
+    from ds4.service.models.loader import open_registry
     from ds4.service.models.registry import Registry
     from ds4.service.startup import start_any
 
-    loaded = start_any(settings)
-    with always_closing(loaded.close):
-        yield Registry.of(loaded)
-
-
-@contextmanager
-def _models(
-    settings: Settings, catalogue: "Catalogue", idle_seconds: float
-) -> Iterator["Registry"]:
-    from ds4.service.models.loader import open_registry
-
-    models = open_registry(settings, catalogue, idle_seconds)
-    with always_closing(models.pool.close):
-        yield models
-    if models.pool.is_loading:
-        # The checkpoints are saved, and an orderly exit would tear MLX down under the load.
-        os._exit(0)
+    arguments = configuration.arguments
+    if arguments.only_model:
+        return Registry.of(start_any(settings))
+    idle_seconds = math.inf if arguments.idle_unload < 0 else arguments.idle_unload
+    return open_registry(
+        settings, configuration.other_settings, configuration.catalogue, idle_seconds
+    )
 
 
 if __name__ == "__main__":

@@ -82,7 +82,7 @@ class _Pull(RunningResponse):
         self._digest = "sha256:" + hashlib.sha256(name.encode(errors="replace")).hexdigest()
         self._progress: Json = {"status": "pulling manifest"}
         self._closed = threading.Event()
-        self._done: Future[None] = downloads.submit(gateway.models.pull, name, self._note)
+        self._done: Future[None] = downloads.submit(gateway.models.loader.pull, name, self._note)
 
     def close(self) -> None:
         self._closed.set()

@@ -76,7 +76,7 @@ def model_name(raw: Json) -> str:
 def _capabilities(gateway: Gateway, listing: Listing) -> list[str]:
     if listing.model.kind != "chat":
         return ["embedding" if listing.model.kind == "embedding" else "rerank"]
-    able = listing.info or gateway.models.abilities(listing.model)
+    able = listing.info or gateway.models.loader.abilities(listing.model)
     sees = (listing.info or listing.model).sees
     optional = {"thinking": able.thinks, "insert": able.can_infill, "vision": sees}
     return ["completion", "tools", *(name for name, has in optional.items() if has)]

@@ -47,8 +47,7 @@ def sample(write, tmp_path, tiny_model):
 
 
 def of_second(configuration):
-    catalogue = configuration.catalogue
-    return catalogue.settings_for(catalogue.find("second"), configuration.settings())
+    return configuration.other_settings("b/second")
 
 
 def test_the_file_holds_flags_and_a_models_table_beats_the_rest(sample, tmp_path):

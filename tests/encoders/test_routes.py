@@ -47,7 +47,7 @@ def expected(folder):
 @contextmanager
 def server_of(default, folder):
     settings = Settings(model=str(default), threads=1, kv_disk_space_mb=0)
-    models = open_registry(settings, Catalogue([folder]), 300)
+    models = open_registry(settings, lambda name: settings, Catalogue([folder]), 300)
     with closing(models.pool), serving(models) as url:
         yield url
 

@@ -11,6 +11,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import product
 
@@ -20,12 +21,13 @@ import ollama
 import psutil
 import pytest
 
+from ds4.cli.configuration import Configuration
+from ds4.cli.options import add_settings, new_parser
 from ds4.errors import ModelError, RequestError
 from ds4.model.library.catalogue import Catalogue
 from ds4.server.common.keep_alive import read_keep_alive
 from ds4.service.models import loader
 from ds4.service.models.loader import ModelLoader, open_registry
-from ds4.settings import Settings, Speculation
 from tests.server.deployment import (
     BODIES,
     CITY,
@@ -66,12 +68,22 @@ def folder(tiny_model, tmp_path_factory):
 
 
 @contextmanager
-def several(folder, default="first", *, keep_alive=5.0, idle=math.inf, manages=False, **settings):
-    plain = {"kernels": "off", "speculation": Speculation(types=("none",))}
-    settings = Settings(model=str(folder / default), **plain | settings)
+def several(
+    folder, default="first", *, keep_alive=5.0, idle=math.inf, manages=False, flags=(), **settings
+):
+    """`flags` are read as the command reads them, and `settings` then apply to every model."""
+    parser = new_parser("ds4-server", "")
+    add_settings(parser)
+    plain = ["-m", str(folder / default), "--kernels", "off", "--spec-type", "none"]
+    given = Configuration(parser.parse_args([*plain, *map(str, flags)]))
     with ExitStack() as stack:
         stack.callback(gc.unfreeze)
-        models = open_registry(settings, Catalogue([folder]), idle)
+        models = open_registry(
+            replace(given.settings(), **settings),
+            lambda name: replace(given.other_settings(name), **settings),
+            Catalogue([folder]),
+            idle,
+        )
         stack.callback(models.pool.close)
         url = stack.enter_context(serving(models, keep_alive=keep_alive, manages=manages))
         http = stack.enter_context(httpx2.Client(base_url=url, timeout=120, trust_env=False))
@@ -303,9 +315,9 @@ def test_flags_that_name_files_or_grant_trust_cover_the_default_model_only(folde
     (config.parent / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     template = tmp_path / "own.jinja"
     template.write_text("Mine {% for each in messages %}{{ each.content }}\n{% endfor %}")
-    drafting = Speculation(types=("draft-model",), draft_model=str(folder / "first"))
-    flags = {"trust_remote_code": True, "chat_template": template, "speculation": drafting}
-    with several(tmp_path, **flags) as server:
+    drafting = ["--spec-type", "draft-model", "--draft-model", folder / "first"]
+    flags = ["--trust-remote-code", "--chat-template", template, *drafting]
+    with several(tmp_path, flags=flags) as server:
         for name, is_covered in [("first", True), ("second", False)]:
             prompt = server.post("/apply-template", model=name, messages=HELLO)["prompt"]
             assert prompt.startswith("Mine") == is_covered

@@ -8,9 +8,10 @@ from dataclasses import asdict
 from typing import Any
 
 from ds4.cli.configuration import Configuration
-from ds4.cli.console import Commands, aligned, new_command, running
+from ds4.cli.console import Commands, aligned, new_command
 from ds4.cli.log import show_log
 from ds4.cli.options import add_settings
+from ds4.interrupts import always_closing
 from ds4.settings import Settings
 
 FORMAT = 1
@@ -43,11 +44,13 @@ def _examine(settings: Settings, recheck: bool) -> Report:
 
     from ds4.bench.machine import describe
     from ds4.kernels.metal.store import VerdictStore
+    from ds4.service.startup import start
 
     machine = describe()
     if recheck:
         VerdictStore.for_this_machine().forget()
-    with running(settings) as service:
+    service = start(settings)
+    with always_closing(service.close):
         info, status = service.info, service.status()
     return {
         "format": FORMAT,

@@ -1,6 +1,6 @@
 """The models on this machine, by name."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -9,7 +9,6 @@ from ds4.model.library.inspection import inspect_entry
 from ds4.model.library.local_model import LocalModel
 from ds4.model.library.names import matching_names, suggestion
 from ds4.model.library.places import Entry, find_entries
-from ds4.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -19,8 +18,6 @@ class Catalogue:
     model_dirs: Sequence[Path] = ()
     aliases: Mapping[str, str] = field(default_factory=dict)
     """The name that each alias stands for."""
-    settings_for: Callable[[LocalModel, Settings], Settings] = lambda _model, shared: shared
-    """Adds a model's own settings to those that all models share."""
 
     def models(self) -> list[LocalModel]:
         """The models that are whole and can run, in the order of their names."""

@@ -2,7 +2,9 @@
 
 import gc
 import threading
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ds4.allocator import return_freed_memory
 from ds4.chat.discovery.thinking import find_thinker
@@ -22,7 +24,7 @@ from ds4.model.source.find import find_model
 from ds4.model.source.source import ModelSource
 from ds4.model.source.tokenizer import load_tokenizer
 from ds4.service.models.pool import Pool
-from ds4.service.models.registry import Abilities, Registry, describe
+from ds4.service.models.registry import Registry, describe
 from ds4.service.models.slot import Loaded
 from ds4.service.service import Service
 from ds4.service.startup import start_any
@@ -32,8 +34,22 @@ _MOST_REBUILD_SECONDS = 30.0
 """How long a swap waits for the leaving model's rebuilds. What they reached is saved either way."""
 
 
-def open_registry(settings: Settings, catalogue: Catalogue, idle_seconds: float) -> Registry:
-    """Loads the default model, which alone may be downloaded. Close the result's `pool`."""
+class Abilities(NamedTuple):
+    thinks: bool = False
+    can_infill: bool = False
+    sees: bool = False
+
+
+def open_registry(
+    settings: Settings,
+    other_settings: Callable[[str], Settings],
+    catalogue: Catalogue,
+    idle_seconds: float,
+) -> Registry:
+    """Loads the default model, which alone may be downloaded. Close the result's `pool`.
+
+    `settings` are the default model's, and `other_settings` gives another's by its full name.
+    """
     source = Host().find(settings)
     loaded = start_any(settings, _SharedHost(source))
     default = describe(loaded, source.path)
@@ -43,40 +59,39 @@ def open_registry(settings: Settings, catalogue: Catalogue, idle_seconds: float)
             default = replace(default, aliases=aliases, origin=listed.origin)
     pool = Pool(memory_budget(settings), {default.name}, idle_seconds)
     pool.adopt(default, loaded)
-    loader = ModelLoader(default, settings, catalogue)
+    loader = ModelLoader(default, settings, other_settings, catalogue)
     pool.start(loader)
     return Registry(default, pool, loader)
 
 
+@dataclass
 class ModelLoader:
-    """The pool's `Loader` and the registry's `Library`."""
+    """The pool's `Loader`, and the registry's way to the models on disk. Its methods block."""
 
-    def __init__(self, default: LocalModel, settings: Settings, catalogue: Catalogue) -> None:
-        self._default = default
-        self._settings = settings
-        self._catalogue = catalogue
+    default: LocalModel
+    settings: Settings
+    other_settings: Callable[[str], Settings]
+    catalogue: Catalogue
+
+    def __post_init__(self) -> None:
         self._calls: dict[LocalModel, list[SampledTurn]] = {}
         """The remembered tool calls of each model that has been unloaded."""
         self._abilities: dict[LocalModel, Abilities] = {}
         self._abilities_lock = threading.Lock()
 
-    def models(self) -> list[LocalModel]:
-        return self._catalogue.models()
-
-    def find(self, name: str) -> LocalModel | None:
-        return self._catalogue.find(name)
-
     def pull(self, name: str, progress: Progress) -> None:
-        pull(name, progress, self._catalogue)
+        """A model that is loaded goes on with its old files until its next load."""
+        pull(name, progress, self.catalogue)
 
     def remove(self, model: LocalModel) -> None:
         try:
-            removal = plan_removal(self._catalogue, model.name)
+            removal = plan_removal(self.catalogue, model.name)
         except ModelError as error:
             raise RequestError(str(error), "model") from None
         removal.carry_out()
 
     def abilities(self, model: LocalModel) -> Abilities:
+        """What a chat model's tokenizer and template show, without its weights."""
         with self._abilities_lock:  # Each tokenizer takes much memory while it is read.
             if model not in self._abilities:
                 self._abilities[model] = self._read_abilities(model)
@@ -84,7 +99,7 @@ class ModelLoader:
 
     def check(self, model: LocalModel) -> None:
         self._source(model, self._settings_for(model))
-        check_fit("it", model.weight_bytes, memory_budget(self._settings))
+        check_fit("it", model.weight_bytes, memory_budget(self.settings))
 
     def load(self, model: LocalModel) -> Loaded:
         settings = self._settings_for(model)
@@ -119,21 +134,7 @@ class ModelLoader:
         return Abilities(thinker.thinks, infill is not None)
 
     def _settings_for(self, model: LocalModel) -> Settings:
-        given = self._settings
-        if model == self._default:
-            return given
-        speculation = given.speculation
-        types = tuple(kind for kind in speculation.types if not kind.startswith("draft-"))
-        shared = replace(
-            given,
-            model=str(model.path),
-            trust_remote_code=False,
-            chat_template=None,
-            adapter=None,
-            pooling=None,
-            speculation=replace(speculation, draft_model=None, types=types or ("auto",)),
-        )
-        return replace(self._catalogue.settings_for(model, shared), memory_mb=given.memory_mb)
+        return self.settings if model == self.default else self.other_settings(model.name)
 
     def _source(self, model: LocalModel, settings: Settings) -> ModelSource:
         """The path is absolute, so it is never taken for a hub name if the folder has gone."""

@@ -2,10 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Self
 
 from ds4.engine.status import Status
 from ds4.errors import RequestError
@@ -14,27 +13,10 @@ from ds4.service.info import ModelInfo
 from ds4.service.models.pool import Lease, Pool
 from ds4.service.models.slot import Loaded, State, status_of
 
+if TYPE_CHECKING:  # It imports MLX, which the server must not reach.
+    from ds4.service.models.loader import ModelLoader
+
 _KINDS = {"chat": "a chat model", "embedding": "an embedding model", "reranker": "a reranker"}
-
-
-class Abilities(NamedTuple):
-    thinks: bool = False
-    can_infill: bool = False
-
-
-class Library(Protocol):
-    """The models on disk. Its methods block."""
-
-    def models(self) -> list[LocalModel]: ...
-
-    def find(self, name: str) -> LocalModel | None: ...
-
-    def abilities(self, model: LocalModel) -> Abilities:
-        """What a chat model's tokenizer and template show, without its weights."""
-
-    def pull(self, name: str, progress: Callable[[str, int, int], None]) -> None: ...
-
-    def remove(self, model: LocalModel) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -58,15 +40,15 @@ class Listing:
 class Registry:
     """Safe to use from any thread. Looking up or listing names may read the models' folders."""
 
-    def __init__(self, default: LocalModel, pool: Pool, library: Library | None) -> None:
-        """Without a library, every name means `default`, which is never unloaded."""
+    def __init__(self, default: LocalModel, pool: Pool, loader: "ModelLoader | None") -> None:
+        """Without a loader, every name means `default`, which is never unloaded."""
         self.default = default
         self.pool = pool
-        self._library = library
+        self._loader = loader
 
     @classmethod
     def of(cls, loaded: Loaded) -> Self:
-        """Serves this one model, which the caller closes."""
+        """Serves this one model, which the caller closes, by itself or through `pool`."""
         model, pool = describe(loaded, Path()), Pool(status_of(loaded).budget_bytes)
         pool.adopt(model, loaded)
         return cls(model, pool, None)
@@ -75,7 +57,7 @@ class Registry:
         """The local model of that name. No path is opened, and nothing is downloaded."""
         if name.removesuffix(":latest") in (self.default.name, *self.default.aliases):
             return self.default
-        found = self._library.find(name) if self._library and name else None
+        found = self._loader.catalogue.find(name) if self._loader and name else None
         return self.default if found and self._is_default(found) else found
 
     def resolve(self, name: str, kind: Kind | None = "chat") -> LocalModel:
@@ -95,16 +77,16 @@ class Registry:
             return choices[0]
         remedy = f"name one of {', '.join(model.name for model in choices)}"
         if not choices:
-            remedy = "get one with `ds4 pull`" if self._library else "this server has one model"
+            remedy = "get one with `ds4 pull`" if self._loader else "this server has one model"
         raise RequestError(f"this route needs {_KINDS[kind]}; {remedy}", "model")
 
     def acquire(self, model: LocalModel, keep_seconds: float | None = None) -> Lease:
         """Never blocks. The model is loaded if need be, and the lease says when it is ready."""
-        return self.pool.acquire(model, keep_seconds if self._library else None)
+        return self.pool.acquire(model, keep_seconds if self._loader else None)
 
     def expire(self, model: LocalModel) -> None:
         """Unloads the model as soon as it is idle."""
-        if self._library:
+        if self._loader:
             self.pool.expire(model.name)
 
     def listings(self) -> list[Listing]:
@@ -129,14 +111,6 @@ class Registry:
         expires_at = time.time() + slot.idle_seconds_left
         return replace(listing, state="loaded", expires_at=expires_at, loaded=slot.loaded)
 
-    def abilities(self, model: LocalModel) -> Abilities:
-        """Of a chat model that has not been loaded. The first call reads its tokenizer."""
-        return self._several().abilities(model)
-
-    def pull(self, name: str, progress: Callable[[str, int, int], None]) -> None:
-        """A model that is loaded goes on with its old files until its next load."""
-        self._several().pull(name, progress)
-
     def remove(self, model: LocalModel) -> None:
         """Deletes its files and unloads it. Raises RequestError if it is the default or in use."""
         if model == self.default:
@@ -145,20 +119,22 @@ class Registry:
             slot.leases or self.pool.is_awaited(slot)
         ):
             raise RequestError(f"{model.name} is in use; try again when it is idle", "model")
-        self._several().remove(model)
+        self.loader.remove(model)
         self.expire(model)
 
     def status(self) -> Status:
         """Of all the loaded models together."""
         return self.pool.status()
 
-    def _several(self) -> Library:
-        if self._library is None:
+    @property
+    def loader(self) -> "ModelLoader":
+        """Raises RequestError if this server has one model only."""
+        if self._loader is None:
             raise RequestError("this server serves one model only")
-        return self._library
+        return self._loader
 
     def _models(self) -> list[LocalModel]:
-        others = self._library.models() if self._library else []
+        others = self._loader.catalogue.models() if self._loader else []
         return [self.default, *(model for model in others if not self._is_default(model))]
 
     def _is_default(self, model: LocalModel) -> bool:
