@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from cachetools import LRUCache
+from cachetools import LRUCache, cached
 
 from ds4.cancellation import check_cancelled
 from ds4.chat.encoding.cuts import Cuts
@@ -37,7 +37,7 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer, cuts: Cuts, cache_bytes: int = CACHE_BYTES) -> None:
         self._tokenizer, self._cuts = tokenizer, cuts
         self._cache = LRUCache[bytes, "Tokens"](cache_bytes, _size_in_bytes)
-        self._lock = threading.Lock()
+        self._tokens_of = cached(self._cache, _digest, threading.Lock())(self._tokenize)
 
     def encode(
         self, text: str, field: str, context: int | None, *, literals: bool = True
@@ -50,10 +50,11 @@ class Encoder:
         limits.check_characters(len(text))
         tokens, starts = as_tokens(()), [(0, 0, _AT_START)]
         for start, end, lead in self._pieces(text, 0, _AT_START, literals=literals):
+            check_cancelled()
             limits.check_piece(start, end, len(tokens))
             if start and lead != _IN_LITERAL:
                 starts.append((start, len(tokens), lead))
-            tokens += self._encode_piece(lead, text[start:end])
+            tokens += self._tokens_of(lead, text[start:end])
         return Encoding(text, tokens, starts)
 
     def shared(self, encoding: Encoding, other: str) -> int:
@@ -65,7 +66,8 @@ class Encoder:
         first = max(bisect_left(encoding.starts, (parting,)) - 1, 0)
         offset, count, first_lead = encoding.starts[first]
         for start, end, lead in self._pieces(other, offset, first_lead, literals=True):
-            tokens = self._encode_piece(lead, other[start:end])
+            check_cancelled()
+            tokens = self._tokens_of(lead, other[start:end])
             same = common_prefix(encoding.tokens[count : count + len(tokens)], tokens)
             count += same
             if same < len(tokens):
@@ -82,27 +84,14 @@ class Encoder:
             start, lead = found.end(), _AFTER_LITERAL
         yield from self._cuts.pieces(text, start, len(text), lead)
 
-    def _encode_piece(self, lead: str, piece: str) -> Tokens:
-        check_cancelled()
-        # A digest is smaller than the piece, and keeps users' text out of the cache's keys.
-        key = hashlib.sha256(f"{lead}\0{piece}".encode(errors="surrogatepass")).digest()
-        with self._lock:
-            tokens = self._cache.get(key)
-        if tokens is None:
-            tokens = as_tokens(self._tokenize(lead, piece))
-            if _size_in_bytes(tokens) <= self._cache.maxsize:
-                with self._lock:
-                    self._cache[key] = tokens
-        return tokens
-
-    def _tokenize(self, lead: str, piece: str) -> list[int]:
+    def _tokenize(self, lead: str, piece: str) -> Tokens:
         if lead == _AT_START:
-            return self._tokenizer.encode(piece)
+            return as_tokens(self._tokenizer.encode(piece))
         if lead == _AFTER_LITERAL:
-            return self._tokenizer.encode_more(piece)
+            return as_tokens(self._tokenizer.encode_more(piece))
         if lead == _IN_LITERAL:
-            return literal_ids(piece)
-        return self._cuts.encode_after(lead, piece)
+            return as_tokens(literal_ids(piece))
+        return as_tokens(self._cuts.encode_after(lead, piece))
 
 
 def common_length(text: str, other: str) -> int:
@@ -115,6 +104,11 @@ def common_length(text: str, other: str) -> int:
         else:
             high = middle - 1
     return low
+
+
+def _digest(lead: str, piece: str) -> bytes:
+    """A digest is smaller than the piece, and keeps users' text out of the cache's keys."""
+    return hashlib.sha256(f"{lead}\0{piece}".encode(errors="surrogatepass")).digest()
 
 
 def _size_in_bytes(tokens: Tokens) -> int:

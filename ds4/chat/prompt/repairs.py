@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from cachetools import LRUCache
+from cachetools import LRUCache, cached
 
 from ds4.chat.conversation import Message, Tool
 from ds4.chat.discovery import probes
@@ -30,8 +30,8 @@ class Repairs:
 
     def __init__(self, template: Template, capabilities: TemplateCapabilities) -> None:
         self._template, self._capabilities = template, capabilities
-        self._accepted_tools = LRUCache[bytes, bool](_MOST_TOOLS)
-        self._lock = threading.Lock()
+        verdicts = LRUCache[bytes, bool](_MOST_TOOLS)
+        self._accepts = cached(verdicts, _digest, threading.Lock())(self._renders)
 
         def keeps(text: str, *messages: dict[str, Any]) -> bool:
             adapt = capabilities.tools.adapter.adapt
@@ -71,17 +71,13 @@ class Repairs:
         yield arrange(regular, strict), plain
         yield arrange([_as_text(message) for message in regular], strict), plain
 
-    def _accepts(self, tool: Tool) -> bool:
-        entry = tool_entry(tool)
-        key = hashlib.sha256(ascii(entry).encode()).digest()
-        with self._lock:
-            accepted = self._accepted_tools.get(key)
-        if accepted is None:
-            adapted = self._capabilities.tools.adapter.adapt([probes.user()], [entry], think=True)
-            accepted = bool(self._template.probe(*adapted))
-            with self._lock:
-                self._accepted_tools[key] = accepted
-        return accepted
+    def _renders(self, tool: Tool) -> bool:
+        adapt = self._capabilities.tools.adapter.adapt
+        return bool(self._template.probe(*adapt([probes.user()], [tool_entry(tool)], think=True)))
+
+
+def _digest(tool: Tool) -> bytes:
+    return hashlib.sha256(ascii(tool_entry(tool)).encode()).digest()
 
 
 def _with_user_first(messages: Sequence[Message]) -> list[Message]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any, Literal
 
-from cachetools import LRUCache
+from cachetools import LRUCache, cached
 
 from ds4.chat.conversation import Chat, Message, Role, Thinking, Tool, ToolCall, ToolChoice
 from ds4.chat.discovery import probes
@@ -77,8 +77,10 @@ class MarkFinder:
     ) -> None:
         """`render` takes a chat and whether to think by default."""
         self._controls, self._encoder, self._render = renderer.escaper.any_control, encoder, render
-        self._landmarks = LRUCache[_Shape, dict[Sequel, Landmark]](_MOST_SHAPES)
-        self._lock = threading.Lock()
+        known = LRUCache[_Shape, dict[Sequel, Landmark]](_MOST_SHAPES)
+        # The key has the digest of a request's options, which may themselves be large.
+        remember = cached(known, lambda shape: replace(shape, options={}), threading.Lock())
+        self._landmarks_of = remember(self._learn_landmarks)
         for shape in _common_shapes(renderer):
             self._landmarks_of(shape)
 
@@ -116,22 +118,15 @@ class MarkFinder:
                 marks.add(self._encoder.shared(encoding, other))
         return tuple(sorted(marks - {0}))
 
-    def _landmarks_of(self, shape: _Shape) -> dict[Sequel, Landmark]:
-        with self._lock:
-            landmarks = self._landmarks.get(shape)
-        if landmarks is None:
-            landmarks = {}
-            with suppress(RequestError):
-                rendering = self._render(_stand_in(shape), shape.think)
-                text = rendering.opening().text
-                for sequel in _sequels(rendering):
-                    other = render_sequel(rendering, sequel)
-                    if landmark := learn_landmark(
-                        text, other, rendering.first_text, self._controls
-                    ):
-                        landmarks[sequel] = landmark
-            with self._lock:
-                self._landmarks[replace(shape, options={})] = landmarks
+    def _learn_landmarks(self, shape: _Shape) -> dict[Sequel, Landmark]:
+        landmarks = {}
+        with suppress(RequestError):
+            rendering = self._render(_stand_in(shape), shape.think)
+            text = rendering.opening().text
+            for sequel in _sequels(rendering):
+                other = render_sequel(rendering, sequel)
+                if landmark := learn_landmark(text, other, rendering.first_text, self._controls):
+                    landmarks[sequel] = landmark
         return landmarks
 
 
