@@ -1,5 +1,8 @@
 """Errors whose message is fit to show to a user."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Ds4Error(Exception):
     """The base of every error that ds4 raises on purpose."""
@@ -27,3 +30,12 @@ class ContextOverflowError(RequestError):
 
 class EngineError(Ds4Error):
     """A valid request failed while it ran."""
+
+
+@contextmanager
+def os_errors(verb: str, what: object = None, kind: type[Ds4Error] = Ds4Error) -> Iterator[None]:
+    """Turns an OSError into "cannot VERB WHAT: reason". By default `what` is the error's file."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"cannot {verb} {what or error.filename}: {error.strerror or error}") from error

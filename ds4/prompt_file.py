@@ -3,17 +3,15 @@
 import re
 from pathlib import Path
 
-from ds4.errors import Ds4Error
+from ds4.errors import Ds4Error, os_errors
 
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _UNPRINTABLE = re.compile("[\x00-\x06\x0e-\x1a\x1c-\x1f]")
 
 
 def read_prompt(path: Path) -> str:
-    try:
+    with os_errors("read", path):
         data = path.read_bytes()
-    except OSError as error:
-        raise Ds4Error(f"cannot read {path}: {error.strerror}") from error
     text = decode_prompt(data, str(path))
     if not text.strip():
         raise Ds4Error(f"{path} is empty")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ds4.chat.format import ChatFormat
-from ds4.errors import Ds4Error
+from ds4.errors import os_errors
 from ds4.service.choice import Choice
 from ds4.service.events import Failed, Finished
 from ds4.service.turn import Turn
@@ -68,10 +68,8 @@ class _Trace:
 
     def __init__(self, path: Path) -> None:
         self._path, self._failing = path, False
-        try:
+        with os_errors("write the trace to", path):
             descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        except OSError as error:
-            raise Ds4Error(f"cannot write the trace to {path}: {error.strerror}") from error
         # Unbuffered, so that no failed write is left to fail again at exit.
         self._file = os.fdopen(descriptor, "ab", buffering=0)
 

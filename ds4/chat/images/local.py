@@ -9,7 +9,7 @@ import PIL.ImageOps
 
 from ds4.chat.conversation import Detail, Image
 from ds4.chat.images.files import ImageFile
-from ds4.errors import RequestError
+from ds4.errors import RequestError, os_errors
 
 MAX_FILE_BYTES = 256 << 20
 
@@ -32,11 +32,8 @@ def local_image(given: object, place: str, detail: Detail = "auto") -> Image:
 
 
 def _read(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise RequestError(f"cannot read {path}: {error.strerror}") from error
+    with os_errors("read", path, RequestError), path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise RequestError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB")
     return data

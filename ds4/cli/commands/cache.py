@@ -2,15 +2,13 @@
 
 import argparse
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import datetime
 
 from ds4.cache.inventory import StoredModel, delete_all, take_inventory
 from ds4.cli.configuration import Configuration
 from ds4.cli.console import Commands, aligned, new_command, printable
 from ds4.cli.options import add_config, add_disk_folder
-from ds4.errors import Ds4Error
+from ds4.errors import os_errors
 from ds4.paths import checkpoint_folder
 
 _MB = 1 << 20
@@ -31,7 +29,7 @@ def add_command(commands: Commands) -> None:
 
 def _list(arguments: argparse.Namespace) -> None:
     root = checkpoint_folder(Configuration(arguments).arguments.kv_disk_dir)
-    with _file_errors("read"):
+    with os_errors("read"):
         stored = take_inventory(root)
     if rows := sorted(map(_describe, stored)):
         print(*aligned([_HEADINGS, *rows]), sep="\n")
@@ -51,7 +49,7 @@ def _describe(model: StoredModel) -> tuple[str, ...]:
 
 def _clear(arguments: argparse.Namespace) -> None:
     root = checkpoint_folder(Configuration(arguments).arguments.kv_disk_dir)
-    with _file_errors("delete"):
+    with os_errors("delete"):
         sizes, in_use = delete_all(root)
     for folder in in_use:
         print(f"A server is using {folder}, and will write there again", file=sys.stderr)
@@ -60,11 +58,3 @@ def _clear(arguments: argparse.Namespace) -> None:
 
 def _amount(sizes: list[int]) -> str:
     return f"{len(sizes)} {'file' if len(sizes) == 1 else 'files'} ({sum(sizes) / _MB:.1f} MB)"
-
-
-@contextmanager
-def _file_errors(verb: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Ds4Error(f"cannot {verb} {error.filename}: {error.strerror}") from error

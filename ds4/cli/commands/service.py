@@ -15,7 +15,7 @@ from ds4.cli.configuration import Configuration
 from ds4.cli.console import Commands, new_command
 from ds4.cli.options import add_settings
 from ds4.cli.server_options import add_server_options
-from ds4.errors import Ds4Error
+from ds4.errors import Ds4Error, os_errors
 
 _LABEL = "ds4.server"
 _UNIT = "ds4.service"
@@ -154,7 +154,7 @@ def _manager() -> _Launchd | _Systemd:
 
 def _write(file: Path, content: bytes | None) -> None:
     """None deletes the file. Only its owner can read it, because it may hold the API key."""
-    try:
+    with os_errors("write", file):
         if content is None:
             file.unlink(missing_ok=True)
             return
@@ -162,16 +162,12 @@ def _write(file: Path, content: bytes | None) -> None:
         with tempfile.NamedTemporaryFile(dir=file.parent, prefix=".", delete=False) as new:
             new.write(content)
         Path(new.name).replace(file)
-    except OSError as error:
-        raise Ds4Error(f"cannot write {file}: {error.strerror}") from error
 
 
 def _call(*command: str, check: bool = True) -> bool:
     """Whether the command succeeded. With `check`, it must."""
-    try:
+    with os_errors("run", command[0]):
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    except OSError as error:
-        raise Ds4Error(f"cannot run {command[0]}: {error.strerror}") from error
     if check and result.returncode:
         cause = " ".join(result.stderr.split()) or f"status {result.returncode}"
         raise Ds4Error(f"`{' '.join(command)}` failed: {cause}")

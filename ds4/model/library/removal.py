@@ -8,7 +8,7 @@ from pathlib import Path
 
 from huggingface_hub import scan_cache_dir
 
-from ds4.errors import ModelError
+from ds4.errors import ModelError, os_errors
 from ds4.model.library.catalogue import Catalogue
 from ds4.model.library.places import Entry, find_entries
 from ds4.model.source.download import hub_cache, repository_folder
@@ -26,10 +26,8 @@ class Removal:
     _delete: Callable[[], object]
 
     def carry_out(self) -> None:
-        try:
+        with os_errors("delete", kind=ModelError):
             self._delete()
-        except OSError as error:
-            raise ModelError(f"cannot delete {error.filename}: {error.strerror}") from error
 
 
 def plan_removal(catalogue: Catalogue, name: str) -> Removal:

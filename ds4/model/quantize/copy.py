@@ -14,7 +14,7 @@ from mlx import nn
 from mlx.utils import tree_unflatten
 
 from ds4.chat.format import ChatFormat
-from ds4.errors import ModelError
+from ds4.errors import ModelError, os_errors
 from ds4.kernels.ops import Ops
 from ds4.model.loading import explained, load_module, quantization
 from ds4.model.quantize.divergence import Divergence, compare, fixed_tokens, streamed_logits
@@ -53,7 +53,7 @@ def quantize(
     repository, _, revision = original.name.partition("@")
     name = "-".join(filter(None, (repository, revision.replace("/", "-"), f"{bits}bit")))
     folder = quantized_folder() / name
-    try:
+    with os_errors("write", folder, ModelError):
         folder.parent.mkdir(parents=True, exist_ok=True)
         # The catalogue skips hidden folders.
         with tempfile.TemporaryDirectory(dir=quantized_folder(), prefix=".") as scratch:
@@ -61,8 +61,6 @@ def quantize(
             if folder.exists():
                 shutil.move(folder, Path(scratch, "earlier"))
             copy.path.rename(folder)
-    except OSError as error:
-        raise ModelError(f"cannot write {folder}: {error.strerror or error}") from error
     return replace(copy, name=name, path=folder)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from ds4.errors import ModelError
+from ds4.errors import ModelError, os_errors
 from ds4.model.source.config import read_json
 
 INDEX = "model.safetensors.index.json"
@@ -16,10 +16,8 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def find_weight_files(folder: Path) -> tuple[Path, ...]:
-    try:
+    with os_errors("read", folder, ModelError):
         names = [path.name for path in folder.iterdir() if path.is_file()]
-    except OSError as error:
-        raise ModelError(f"cannot read {folder}: {error.strerror}") from error
     files = tuple(folder / name for name in choose_weight_files(names, folder, str(folder)))
     for file in files:
         check_whole(file)
