@@ -1,6 +1,7 @@
 """A model's way of chatting: prompts on the way in, parsed replies on the way out."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from itertools import chain
@@ -166,15 +167,12 @@ class ChatFormat:
     def parser(
         self, prompt: Prompt, stop: Sequence[str], *, ignore_eos: bool = False
     ) -> ReplyParser:
-        controls = None if ignore_eos else self._controls
-        return ReplyParser(self._tokenizer, prompt.plan, stop, self.call_memory, controls)
+        plan = replace(prompt.plan, controls=None) if ignore_eos else prompt.plan
+        return ReplyParser(self._tokenizer, plan, stop, self.call_memory)
 
     def build_token_trie(self) -> None:
         """Does now what the first grammar would otherwise do, which stops every other thread."""
         self._rules.build_token_trie()
-
-    def raw_parser(self, stop: Sequence[str]) -> ReplyParser:
-        return ReplyParser(self._tokenizer, ReplyPlan(), stop, self.call_memory)
 
     def token_bytes(self, id: int) -> bytes:
         return self._tokenizer.token_bytes(id)
@@ -188,6 +186,7 @@ class ChatFormat:
         return ReplyPlan(
             start=opening.start,
             style=self.thinker.style,
+            controls=self._controls,
             open_thought=opening.open_thought,
             continues=opening.written is not None,
             written=opening.written_text,

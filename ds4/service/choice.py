@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,46 +28,38 @@ from ds4.service.events import (
 )
 
 
+@dataclass(eq=False, kw_only=True)
 class Choice:
     """The engine's listener for one of a request's choices."""
 
-    def __init__(
-        self,
-        index: int,
-        prompt: Sequence[int],
-        context: int,
-        scores_prompt: bool,
-        parser: ReplyParser,
-        token_bytes: Callable[[int], bytes],
-        emit: Callable[[Event], None],
-    ) -> None:
-        self.index = index
-        self.parser = parser
-        self.resume: Resume | None = None
-        self.cancelled = False
-        self._prompt = prompt
-        self._generated: list[int] = []
-        self._free_tokens = context - len(prompt)
-        self._scores_prompt = scores_prompt
-        self._token_bytes = token_bytes
-        self._emit = emit
+    index: int
+    prompt: Sequence[int]
+    free_tokens: int
+    """What the prompt leaves of the context."""
+    scores_prompt: bool
+    parser: ReplyParser
+    token_bytes: Callable[[int], bytes]
+    emit: Callable[[Event], None]
+    resume: Resume | None = None
+    cancelled: bool = False
+    generated: list[int] = field(default_factory=list)
 
     def start(self, resume: Resume) -> None:
         self.resume = resume
-        self._emit(Started(self.index, len(self._prompt), resume.cached, resume.source))
-        if self._scores_prompt:
-            self.score_prompt([Token(self._prompt[0], math.nan)])
+        self.emit(Started(self.index, len(self.prompt), resume.cached, resume.source))
+        if self.scores_prompt:
+            self.score_prompt([Token(self.prompt[0], math.nan)])
 
     def progress(self, computed: int) -> None:
-        self._emit(Progress(self.index, computed))
+        self.emit(Progress(self.index, computed))
 
     def score_prompt(self, tokens: Sequence[Token]) -> None:
-        self._emit(PromptScored(self.index, tuple(map(self._scored, tokens))))
+        self.emit(PromptScored(self.index, tuple(map(self._scored, tokens))))
 
     def push(self, token: Token) -> bool:
-        self._generated.append(token.id)
+        self.generated.append(token.id)
         if token.logprob is not None:
-            self._emit(self._scored(token))
+            self.emit(self._scored(token))
         self._output(self.parser.push(token.id))
         return self.parser.done
 
@@ -82,24 +75,24 @@ class Choice:
     def finish(self, outcome: Outcome) -> None:
         self.cancelled = outcome.reason == "cancelled"
         ended = outcome.reason == "stop"
-        if self._scores_prompt and outcome.stop_token is not None:
-            self._emit(self._scored(outcome.stop_token))
+        if self.scores_prompt and outcome.stop_token is not None:
+            self.emit(self._scored(outcome.stop_token))
         self._output(self.parser.finish(ended))
         message = self.parser.message()
         reason: FinishReason = "length"
         if ended:
             reason = "tool_calls" if message.tool_calls else "stop"
-        self._emit(
+        self.emit(
             Finished(
                 choice=self.index,
                 reason=reason,
                 stop_string=self.parser.stop_string,
-                context_full=not ended and outcome.generated >= self._free_tokens,
+                context_full=not ended and outcome.generated >= self.free_tokens,
                 message=message,
-                prompt=self._prompt,
-                generated=self._generated,
+                prompt=self.prompt,
+                generated=self.generated,
                 usage=Usage(
-                    prompt_tokens=len(self._prompt),
+                    prompt_tokens=len(self.prompt),
                     cached_tokens=self.resume.cached if self.resume else 0,
                     completion_tokens=outcome.generated,
                     reasoning_tokens=self.parser.reasoning_tokens,
@@ -114,16 +107,15 @@ class Choice:
         )
 
     def fail(self, error: Ds4Error) -> None:
-        self._emit(Failed(self.index, error))
+        self.emit(Failed(self.index, error))
 
     def _scored(self, token: Token) -> Scored:
         assert token.logprob is not None
-        top = tuple(self._candidate(*pair) for pair in token.top)
+        pairs = ((token.id, token.logprob), *token.top)
+        own, *top = (Candidate(id, self.token_bytes(id), logprob) for id, logprob in pairs)
+        return Scored(self.index, own, tuple(top))
         return Scored(self.index, self._candidate(token.id, token.logprob), top)
 
     def _output(self, deltas: Iterable[Delta]) -> None:
         for delta in deltas:
-            self._emit(Output(self.index, delta))
-
-    def _candidate(self, token: int, logprob: float) -> Candidate:
-        return Candidate(token, self._token_bytes(token), logprob)
+            self.emit(Output(self.index, delta))

@@ -6,10 +6,13 @@ import os
 from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
+from ds4.cache.messages import Resume
 from ds4.chat.format import ChatFormat
+from ds4.chat.prompt.plan import Prompt
 from ds4.errors import os_errors
 from ds4.service.choice import Choice
 from ds4.service.events import Failed, Finished
@@ -27,13 +30,13 @@ class RequestLog:
 
     def record(self, turn: Turn) -> None:
         number = turn.tickets[0].sequence.number
-        first = turn.choices[0]
-        differing = self._differing_message(turn)
-        cache = _cache_summary(turn, first, differing)
-        results = "; ".join(
-            _result(turn.choices[index], ending) for index, ending in sorted(turn.endings.items())
+        endings = [(choice, turn.endings[choice.index]) for choice in turn.choices]
+        resume = turn.choices[0].resume
+        differing = self._differing_message(turn.prompt, resume)
+        results = "; ".join(starmap(_result, endings))
+        log.info(
+            "Request %d: %s; %s", number, _cache_summary(turn.prompt, resume, differing), results
         )
-        log.info("Request %d: %s; %s", number, cache, results)
         if self._trace is not None:
             record = {
                 "version": TRACE_VERSION,
@@ -43,10 +46,7 @@ class RequestLog:
                 "prompt_tokens": len(turn.prompt.tokens),
                 "marks": turn.prompt.marks,
                 "differing_message": differing,
-                "choices": [
-                    _traced(turn.choices[index], ending)
-                    for index, ending in sorted(turn.endings.items())
-                ],
+                "choices": list(starmap(_traced, endings)),
             }
             self._trace.append(record)
 
@@ -54,13 +54,11 @@ class RequestLog:
         if self._trace is not None:
             self._trace.close()
 
-    def _differing_message(self, turn: Turn) -> int | None:
-        resume = turn.choices[0].resume
-        if turn.chat is None or resume is None or resume.diverged is None:
+    def _differing_message(self, prompt: Prompt, resume: Resume | None) -> int | None:
+        diverged = resume.diverged if resume else None
+        if prompt.chat is None or diverged is None or diverged >= len(prompt.tokens):
             return None
-        if resume.diverged >= len(turn.prompt.tokens):
-            return None
-        return self._chats.message_at(turn.chat, resume.diverged)
+        return self._chats.message_at(prompt.chat, diverged)
 
 
 class _Trace:
@@ -92,17 +90,16 @@ class _Trace:
         self._file.close()
 
 
-def _cache_summary(turn: Turn, choice: Choice, differing: int | None) -> str:
-    summary = f"{len(turn.prompt.tokens)} prompt tokens"
-    resume = choice.resume
+def _cache_summary(prompt: Prompt, resume: Resume | None, differing: int | None) -> str:
+    summary = f"{len(prompt.tokens)} prompt tokens"
     if resume is None:
         return f"{summary}, never started"
     summary += f", {resume.cached} cached ({resume.source})" if resume.cached else ", none cached"
-    if resume.diverged is None or resume.diverged == len(turn.prompt.tokens):
+    if resume.diverged is None or resume.diverged == len(prompt.tokens):
         return summary
     summary += f", first difference at token {resume.diverged}"
-    if turn.chat is not None and differing is not None:
-        summary += f" in message {differing} ({turn.chat.messages[differing].role})"
+    if prompt.chat is not None and differing is not None:
+        summary += f" in message {differing} ({prompt.chat.messages[differing].role})"
     return summary
 
 

@@ -43,7 +43,7 @@ class Service:
         """`sources` is None if no drafter would read them."""
         self.info = info
         self._engine = engine
-        self._chats = chats
+        self.chat_format = chats
         self._request_log = request_log
         self._defaults = defaults
         self._sources = sources
@@ -73,42 +73,39 @@ class Service:
         emit: Callable[[Event], None],
     ) -> Turn:
         generation, sampling = request.generation, request.generation.sampling
-        is_chat = isinstance(request, ChatRequest)
-        stop_ids = self._chats.stop_ids.ids | prompt.stop_ids
+        chats, is_chat = self.chat_format, isinstance(request, ChatRequest)
+        field = "messages" if is_chat else "prompt"
+        if not prompt.tokens:
+            raise RequestError("the prompt has no tokens", field)
+        free_tokens, limit = self._free_tokens(len(prompt.tokens), field), generation.max_tokens
         shared = Request(
             prompt=prompt.model_input(),
-            max_tokens=self._reply_limit(prompt, generation, "messages" if is_chat else "prompt"),
-            stop_ids=frozenset() if generation.ignore_eos else stop_ids,
+            max_tokens=free_tokens if limit is None else min(limit, free_tokens),
+            stop_ids=frozenset() if generation.ignore_eos else chats.stop_ids.ids | prompt.stop_ids,
             min_tokens=generation.min_tokens,
             logprobs=generation.logprobs,
             prompt_logprobs=generation.logprobs if generation.scores_prompt else None,
             marks=prompt.marks,
         )
         if not (shared.max_tokens or generation.scores_prompt):
-            shared = as_warm(shared, prompt, self._chats)
+            shared = as_warm(shared, prompt, chats)
         if self._sources and shared.max_tokens > 1:
             shared = replace(shared, sources=self._sources.build(prompt, generation.prediction))
         if isinstance(request, CompletionRequest) and request.group is not None:
             shared = replace(shared, group=request.group)
-        turn = Turn(prompt.chat, prompt, self._engine, emit, self._queue_follow_up)
-        for index in range(generation.n):
-            if not is_chat:
-                parser = self._chats.raw_parser(generation.stop)
-            else:
-                parser = self._chats.parser(
-                    prompt, generation.stop, ignore_eos=generation.ignore_eos
-                )
-            turn.choices.append(
-                Choice(
-                    index,
-                    prompt.tokens,
-                    self.info.context,
-                    generation.scores_prompt,
-                    parser,
-                    self._chats.token_bytes,
-                    turn.emit,
-                )
+        turn = Turn(prompt, self._engine, emit, self._queue_follow_up)
+        turn.choices += (
+            Choice(
+                index=index,
+                prompt=prompt.tokens,
+                free_tokens=free_tokens,
+                scores_prompt=generation.scores_prompt,
+                parser=chats.parser(prompt, generation.stop, ignore_eos=generation.ignore_eos),
+                token_bytes=chats.token_bytes,
+                emit=turn.emit,
             )
+            for index in range(generation.n)
+        )
         for choice in turn.choices:
             # The offset is large so that seed 1's second choice differs from seed 2's first.
             seed = None if sampling.seed is None else sampling.seed + (choice.index << 64)
@@ -135,16 +132,12 @@ class Service:
         with closing(self.submit(request, inbox.put)):
             yield receive()
 
-    @property
-    def chat_format(self) -> ChatFormat:
-        return self._chats
-
     def count_tokens(self, chat: Chat) -> int:
         """The length of the prompt that `submit` would make of this chat."""
-        return self._chats.count(self._with_defaults(chat).chat)
+        return self.chat_format.count(self._with_defaults(chat).chat)
 
     def prompt_text(self, chat: Chat) -> str:
-        return self._chats.prompt_text(self._with_defaults(chat).chat)
+        return self.chat_format.prompt_text(self._with_defaults(chat).chat)
 
     def default_generation(self) -> Generation:
         """What a chat gets if it sets nothing."""
@@ -173,12 +166,12 @@ class Service:
         self.wait_until_idle(most_seconds)
         self._engine.post(lambda loop: loop.cache.suspend())
         self.close()
-        return self._chats.call_memory.turns()
+        return self.chat_format.call_memory.turns()
 
     def resume(self, calls: list[SampledTurn]) -> None:
         self._engine.post(lambda loop: loop.cache.resume())
         for turn in calls:
-            self._chats.call_memory.remember(turn)
+            self.chat_format.call_memory.remember(turn)
 
     def close(self) -> None:
         self._engine.close()
@@ -189,7 +182,7 @@ class Service:
         context = self.info.context_beside_tower
         if self.info.sees and context and context < self.info.context:
             log.warning("Context cut to the %d tokens that fit beside the vision tower", context)
-            self._chats.lower_context(context)
+            self.chat_format.lower_context(context)
             self.info = replace(self.info, context=context)
 
     def _with_defaults(self, chat: Chat) -> ChatRequest:
@@ -200,23 +193,16 @@ class Service:
     def _prompt(self, request: ChatRequest | CompletionRequest) -> Prompt:
         if isinstance(request, ChatRequest):
             if request.context is None:
-                return self._chats.prompt(request.chat)
+                return self.chat_format.prompt(request.chat)
             self._free_tokens(len(request.context), "context")
-            return prompt_after(self._chats, request.context, request.chat)
+            return prompt_after(self.chat_format, request.context, request.chat)
         if isinstance(request.prompt, Infill):
-            return self._chats.infill_prompt(request.prompt)
+            return self.chat_format.infill_prompt(request.prompt)
         if not request.prompt:
             raise RequestError("prompt is empty", "prompt")
         if isinstance(request.prompt, str):
-            return self._chats.raw_prompt(request.prompt)
-        return self._chats.token_prompt(request.prompt)
-
-    def _reply_limit(self, prompt: Prompt, generation: Generation, field: str) -> int:
-        if not prompt.tokens:
-            raise RequestError("the prompt has no tokens", field)
-        free_tokens = self._free_tokens(len(prompt.tokens), field)
-        limit = generation.max_tokens
-        return free_tokens if limit is None else min(limit, free_tokens)
+            return self.chat_format.raw_prompt(request.prompt)
+        return self.chat_format.token_prompt(request.prompt)
 
     def _free_tokens(self, used: int, field: str) -> int:
         """What is left of the context. Raises ContextOverflowError if nothing is."""
@@ -239,13 +225,13 @@ class Service:
 
     def _predict_next_turn(self, turn: Turn) -> None:
         """Of several choices the client will keep one, and the first is the best guess."""
-        ending = turn.endings[0]
-        if turn.chat is None or not isinstance(ending, Finished):
+        chat, ending = turn.prompt.chat, turn.endings[0]
+        if chat is None or not isinstance(ending, Finished):
             return
         choice = turn.choices[0]
         if choice.cancelled or not (choice.parser.completed and ending.usage.completion_tokens):
             return
-        prefix = self._chats.next_prefix(turn.chat, ending.message)
+        prefix = self.chat_format.next_prefix(chat, ending.message)
         if prefix is not None and len(prefix.tokens) < self.info.context:
             was_cut = ending.reason == "length"
             self._engine.prefetch(

@@ -69,7 +69,19 @@ def _start_chat(source: ModelSource, settings: Settings, host: Host) -> Service:
     except BaseException:
         engine.close()
         raise
-    info = _describe(source, profile, chats, settings.max_batch)
+    info = ModelInfo(
+        **vars(profile),
+        name=source.name,
+        aliases=ALIASES if profile.architecture == DEEPSEEK_V4 else (),
+        created=int(time.time()),
+        max_batch=settings.max_batch,
+        thinks=chats.thinks,
+        can_infill=chats.can_infill,
+        thinking=chats.thinker.summary,
+        tool_format=chats.capabilities.tools.summary,
+        stop_tokens=chats.stop_ids.tokens,
+        stop_warnings=chats.stop_ids.warnings,
+    )
     log.info("Thinking: %s", chats.thinker.summary)
     log.info("Tool calls: %s", info.tool_format)
     for token in info.stop_tokens:
@@ -91,21 +103,3 @@ def _start_engine(source: ModelSource, settings: Settings, host: Host) -> tuple[
         return loop
 
     return Engine(build, release_thread, settings.step_timeout, host.wait), profiles[0]
-
-
-def _describe(
-    source: ModelSource, profile: Profile, chats: ChatFormat, max_batch: int
-) -> ModelInfo:
-    return ModelInfo(
-        **vars(profile),
-        name=source.name,
-        aliases=ALIASES if profile.architecture == DEEPSEEK_V4 else (),
-        created=int(time.time()),
-        max_batch=max_batch,
-        thinks=chats.thinks,
-        can_infill=chats.can_infill,
-        thinking=chats.thinker.summary,
-        tool_format=chats.capabilities.tools.summary,
-        stop_tokens=chats.stop_ids.tokens,
-        stop_warnings=chats.stop_ids.warnings,
-    )

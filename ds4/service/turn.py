@@ -2,39 +2,33 @@
 
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from ds4.chat.conversation import Chat
 from ds4.chat.prompt.plan import Prompt
 from ds4.engine.engine import Engine, Ticket
 from ds4.service.choice import Choice
 from ds4.service.events import Event, Failed, Finished
 
 
+@dataclass(eq=False)
 class Turn:
-    def __init__(
-        self,
-        chat: Chat | None,
-        prompt: Prompt,
-        engine: Engine,
-        emit: Callable[[Event], None],
-        follow_up: Callable[["Turn"], None],
-    ) -> None:
-        """`follow_up` is called once, when every choice has ended and the client has closed."""
-        self.chat = chat
-        self.prompt = prompt
+    prompt: Prompt
+    engine: Engine
+    to_client: Callable[[Event], None]
+    follow_up: Callable[["Turn"], None]
+    """Called once, when every choice has ended and the client has closed."""
+
+    def __post_init__(self) -> None:
         self.choices: list[Choice] = []
         self.tickets: list[Ticket] = []
         self.endings: dict[int, Finished | Failed] = {}
-        self._engine = engine
-        self._emit = emit
-        self._follow_up = follow_up
         self._lock = threading.Lock()
         self._closed = False
 
     def emit(self, event: Event) -> None:
         """Passes an event on to a client that is still there, and notes each choice's ending."""
         if not self._closed:
-            self._emit(event)
+            self.to_client(event)
         if isinstance(event, Finished | Failed):
             with self._lock:
                 self.endings[event.choice] = event
@@ -47,7 +41,7 @@ class Turn:
                 return
             self._closed = True
             for ticket in self.tickets:
-                self._engine.release(ticket)
+                self.engine.release(ticket)
             self._follow_up_if_over()
 
     def answer_now(self) -> None:
@@ -61,8 +55,8 @@ class Turn:
         """
         self.choices.clear()
         self.tickets.clear()
-        del self._emit
+        del self.to_client
 
     def _follow_up_if_over(self) -> None:
         if self._closed and self.tickets and len(self.endings) == len(self.tickets):
-            self._follow_up(self)
+            self.follow_up(self)

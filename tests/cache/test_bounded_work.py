@@ -32,7 +32,7 @@ class Client:
     def ask(self, messages, hang_up=False, **generation):
         """Returns the reply, the prompt's tokens and how many of them were computed."""
         request = ChatRequest(Chat(messages, tools=TOOLS), Generation(logprobs=0, **generation))
-        prompt = self.service._chats.prompt(request.chat).tokens
+        prompt = self.service.chat_format.prompt(request.chat).tokens
         if hang_up:
             with self.service.events(request) as events:
                 while not hasattr(next(events), "token"):

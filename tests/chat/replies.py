@@ -99,3 +99,7 @@ def written(model, chat, turn):
     for stop in model.format.stop_ids.tokens:
         text = text.partition(stop.text)[0]
     return text
+
+
+def raw_parser(model, stop):
+    return model.format.parser(model.format.token_prompt([]), stop)

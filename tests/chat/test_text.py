@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ds4.chat.output import scanner
 from ds4.chat.output.deltas import Text
-from tests.chat.replies import TOOLS, ask, feed, parse
+from tests.chat.replies import TOOLS, ask, feed, parse, raw_parser
 from tests.chat.vendors import custom, vendor
 
 
@@ -17,7 +17,7 @@ def plain():
 
 
 def test_a_character_spread_over_tokens_arrives_whole():
-    parser = plain().format.raw_parser(())
+    parser = raw_parser(plain(), ())
     assert [parser.push(token) for token in plain().spell("€")] == [[], [], [Text("€")]]
 
 
@@ -25,19 +25,19 @@ def test_a_limit_inside_a_character_drops_it_and_a_stray_byte_is_replaced():
     model = plain()
     start, middle, _ = model.spell("€")
     a = model.spell("a")[0]
-    assert feed(model.format.raw_parser(()), [a, start, middle], ended=False).content == "a"
-    assert feed(model.format.raw_parser(()), [a, middle, a, start]).content == "a\ufffda\ufffd"
+    assert feed(raw_parser(model, ()), [a, start, middle], ended=False).content == "a"
+    assert feed(raw_parser(model, ()), [a, middle, a, start]).content == "a\ufffda\ufffd"
 
 
 def test_an_id_that_only_pads_the_output_layer_is_no_text():
     model = plain()
-    assert feed(model.format.raw_parser(()), [model.vocabulary - 1]).content == ""
+    assert feed(raw_parser(model, ()), [model.vocabulary - 1]).content == ""
 
 
 def test_a_stop_string_inside_a_token_cuts_it():
     model = plain()
     (token,) = model.encode(" weather")
-    parser = model.format.raw_parser(["at"])
+    parser = raw_parser(model, ["at"])
     assert parser.push(token) == [Text(" we")]
     assert (parser.done, parser.stop_string, parser.finish(True)) == (True, "at", [])
 
@@ -51,7 +51,7 @@ def test_text_ends_before_the_first_stop_string_however_it_is_cut(text, stop):
     matches = [(text.find(each) + len(each), text.find(each)) for each in stop if each in text]
     expected = text[: min(matches)[1]] if matches else text
     for tokens in (plain().encode(text), plain().spell(text)):
-        assert feed(plain().format.raw_parser(stop), tokens).content == expected
+        assert feed(raw_parser(plain(), stop), tokens).content == expected
 
 
 def test_a_stop_string_is_ignored_in_reasoning():
@@ -61,7 +61,7 @@ def test_a_stop_string_is_ignored_in_reasoning():
 
 def test_a_completion_has_no_reasoning():
     text = "<think>a</think> b"
-    assert feed(plain().format.raw_parser(()), plain().encode(text)).content == text
+    assert feed(raw_parser(plain(), ()), plain().encode(text)).content == text
 
 
 @pytest.mark.parametrize(

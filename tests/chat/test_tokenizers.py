@@ -12,7 +12,7 @@ from ds4.chat.prompt.entries import tool_entry
 from ds4.errors import ModelError, RequestError
 from ds4.model.source.source import ModelSource
 from ds4.model.source.tokenizer import load_tokenizer
-from tests.chat.replies import TOOLS, ask, extend, feed, meaning, parse, results
+from tests.chat.replies import TOOLS, ask, extend, feed, meaning, parse, raw_parser, results
 from tests.chat.vendors import CHATML, VENDORS, Model, Vendor, custom, write_folder
 
 SAMPLE = "Hello  there,\n\n\tthe wörld costs 5 € 🙂 ÿ\xad\x7f"
@@ -93,7 +93,7 @@ def test_sentencepiece_adds_no_space_to_escaped_text_or_to_an_answer(sentencepie
     assert not model.format.stop_ids.ids & set(prompt.tokens)
     reply = model.tokenizer.encode(SAMPLE)
     assert feed(model.format.parser(prompt, ()), reply).content == SAMPLE
-    assert feed(model.format.raw_parser(()), reply).content == " " + SAMPLE
+    assert feed(raw_parser(model, ()), reply).content == " " + SAMPLE
 
 
 def test_a_tokenizer_in_the_models_own_code_runs_only_with_the_flag(tmp_path, monkeypatch):

@@ -4,9 +4,9 @@ import re
 
 from ds4.chat.discovery import probes
 from ds4.chat.discovery.capabilities import TemplateCapabilities
-from ds4.chat.output.reader import Controls
 from ds4.chat.output.thinking import Style
 from ds4.chat.prompt.escaping import Escaper
+from ds4.chat.prompt.plan import Controls
 from ds4.chat.prompt.template import Template
 from ds4.chat.tokenizer import Tokenizer
 

@@ -12,7 +12,7 @@ from ds4.chat.output.builder import MessageBuilder
 from ds4.chat.output.deltas import Delta
 from ds4.chat.output.harmony import HarmonyReader
 from ds4.chat.output.loops import LoopDetector
-from ds4.chat.output.reader import Controls, Reader
+from ds4.chat.output.reader import Reader
 from ds4.chat.output.scanner import Scanner
 from ds4.chat.output.thinking import HARMONY
 from ds4.chat.prompt.plan import ReplyPlan
@@ -21,18 +21,10 @@ from ds4.chat.tokenizer import Tokenizer
 
 
 class ReplyParser:
-    """Takes a reply's tokens with `push`, and returns its reasoning, text and calls as deltas.
-
-    Without `controls`, as for `ignore_eos`, no invented turn or loop is cut short.
-    """
+    """Takes a reply's tokens with `push`, and returns its reasoning, text and calls as deltas."""
 
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        plan: ReplyPlan,
-        stop: Sequence[str],
-        memory: CallMemory,
-        controls: Controls | None = None,
+        self, tokenizer: Tokenizer, plan: ReplyPlan, stop: Sequence[str], memory: CallMemory
     ) -> None:
         self._tokenizer, self._plan, self._memory = tokenizer, plan, memory
         self._tokens: list[int] = []
@@ -41,13 +33,11 @@ class ReplyParser:
         self._builder = MessageBuilder([*stop, plan.end_text], plan.tools, single=plan.single_call)
         self._constraint = Constraint(plan.rules, self._scanner)
         kind = HarmonyReader if plan.style == HARMONY else Reader
-        self._reader = kind(
-            plan, controls or Controls(), self._scanner, self._builder, self._constraint
-        )
+        self._reader = kind(plan, self._scanner, self._builder, self._constraint)
         self._reading = self._reader.read(skip_space=tokenizer.adds_space and plan.start == "fresh")
         next(self._reading, None)
 
-        self._loops = LoopDetector() if controls else None
+        self._loops = LoopDetector() if plan.controls else None
         self._budget = plan.budget
         self._closed_by_force = False
         self._forced_tokens = 0

@@ -1,7 +1,6 @@
 """Splits a reply's text into reasoning, answer and tool calls."""
 
 import re
-from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import lru_cache
 
@@ -11,40 +10,22 @@ from ds4.chat.output.calls import CallReader
 from ds4.chat.output.quoting import Prose
 from ds4.chat.output.scanner import Markers, Reading, Scanner
 from ds4.chat.output.thinking import Style
-from ds4.chat.prompt.plan import ReplyPlan
+from ds4.chat.prompt.plan import Controls, ReplyPlan
 from ds4.chat.tools.reading.markup import is_tag, pieces
 
 _LAST_TAG = re.compile(r"<[^\s<>]{0,40}>?\s{0,8}\Z")
-
-
-@dataclass(frozen=True)
-class Controls:
-    """A model's control tokens that have no place in a reply."""
-
-    new_turn: frozenset[str] = frozenset()
-    """Those that close a turn or open one. The reply ends there."""
-    others: frozenset[str] = frozenset()
-    """The rest, which are dropped."""
-    header: str = ""
-    """The header of the model's own turn, which is skipped if the reply starts by repeating it."""
 
 
 class Reader:
     """Reads a reply whose reasoning, if any, stands between two markers."""
 
     def __init__(
-        self,
-        plan: ReplyPlan,
-        controls: Controls,
-        scanner: Scanner,
-        builder: MessageBuilder,
-        constraint: Constraint,
+        self, plan: ReplyPlan, scanner: Scanner, builder: MessageBuilder, constraint: Constraint
     ) -> None:
-        self._plan, self._controls = plan, controls
+        self._plan, self._controls = plan, plan.controls or Controls()
         self._scanner, self._builder, self._constraint = scanner, builder, constraint
-        self._calls = plan.calls and CallReader(
-            plan.calls, builder, constraint, tuple(controls.new_turn)
-        )
+        turn_ends = tuple(self._controls.new_turn)
+        self._calls = plan.calls and CallReader(plan.calls, builder, constraint, turn_ends)
         self._last_tag = ""
         self.thinking = False
         """The text being read is reasoning."""

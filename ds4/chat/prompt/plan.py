@@ -13,12 +13,26 @@ from ds4.tokens import ImageRows, ModelInput
 Start = Literal["fresh", "thinking", "answering"]
 
 
+@dataclass(frozen=True)
+class Controls:
+    """A model's control tokens that have no place in a reply."""
+
+    new_turn: frozenset[str] = frozenset()
+    """Those that close a turn or open one. The reply ends there."""
+    others: frozenset[str] = frozenset()
+    """The rest, which are dropped."""
+    header: str = ""
+    """The header of the model's own turn, which is skipped if the reply starts by repeating it."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ReplyPlan:
     """The default is plain text."""
 
     start: Start = "answering"
     style: Style | None = None
+    controls: Controls | None = None
+    """Without them, as for `ignore_eos`, no invented turn or loop is cut short."""
     open_thought: str = ""
     """The prompt from its opening marker on, if it ends inside a thought."""
     continues: bool = False

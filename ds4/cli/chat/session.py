@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ds4.chat.conversation import Chat, Detail, Image, Message, Thinking
@@ -44,41 +44,35 @@ _KEYS = {
 _COMMAND = re.compile(r"(/[A-Za-z]+)(?:\s+(.*?))?\s*", re.DOTALL)
 
 
+@dataclass
 class Session:
-    def __init__(
-        self,
-        backend: Backend,
-        screen: Screen,
-        system: tuple[Message, ...],
-        generation: Generation,
-        is_impatient: Callable[[], bool] = bool,
-        detail: Detail = "auto",
-    ) -> None:
-        """`is_impatient` is asked while the model thinks. True closes the thought."""
-        self._backend = backend
-        self._screen = screen
-        self._system = system
-        self._generation = generation
+    backend: Backend
+    screen: Screen
+    system: tuple[Message, ...]
+    generation: Generation
+    is_impatient: Callable[[], bool] = bool
+    """Asked while the model thinks. True closes the thought."""
+    detail: Detail = "auto"
+
+    def __post_init__(self) -> None:
         self._turns: tuple[Message, ...] = ()
         self._asked: tuple[Message, ...] = ()
         """The turns of the last request, whether or not it was answered."""
         self._thinking = Thinking()
-        self._is_impatient = is_impatient
         self._warming: Handle | None = None
-        self._detail: Detail = detail
         self._images: tuple[Image, ...] = ()
         """Those that will go with the next message."""
 
     def attach(self, *images: Image) -> None:
         """Raises Ds4Error if the model cannot see."""
         for image in images:
-            if not self._backend.sees:
-                raise Ds4Error(f"{self._backend.name} cannot see images.")
+            if not self.backend.sees:
+                raise Ds4Error(f"{self.backend.name} cannot see images.")
             self._images += (image,)
-            self._screen.note(f"{image.place} will go with your next message.")
+            self.screen.note(f"{image.place} will go with your next message.")
 
     def run(self, lines: Iterable[str]) -> None:
-        self._screen.note(f"{self._describe_model()} /help lists commands.")
+        self.screen.note(f"{self._describe_model()} /help lists commands.")
         # A Ctrl-C that comes just after a reply has ended must not end the chat.
         with on_interrupt(lambda: None):
             for line in lines:
@@ -87,7 +81,7 @@ class Session:
                 try:
                     self._take(line)
                 except Ds4Error as error:
-                    self._screen.warn(str(error))
+                    self.screen.warn(str(error))
 
     def warm(self, typed: str) -> None:
         """Has the model read the message typed so far. An empty one only ends that work."""
@@ -96,7 +90,7 @@ class Session:
             request = self._request(self._turns_with(typed))
             request = replace(request, generation=replace(request.generation, max_tokens=0))
             with suppress(Ds4Error):  # It is reported if the message is sent.
-                self._warming = self._backend.submit(request, lambda event: None)
+                self._warming = self.backend.submit(request, lambda event: None)
         if earlier:
             earlier.close()
 
@@ -107,13 +101,13 @@ class Session:
                 self._send(line)
             case ("/help", ""):
                 for name, meaning in (COMMANDS | _KEYS).items():
-                    self._screen.note(f"{name:<11}{meaning}")
+                    self.screen.note(f"{name:<11}{meaning}")
             case ("/think" | "/nothink" as name, ""):
                 self._set_thinking(name == "/think")
             case ("/read", name):
                 self._send(read_prompt(_find_file(name, "/read")))
             case ("/image", name):
-                self.attach(local_image(_find_file(name, "/image"), name, self._detail))
+                self.attach(local_image(_find_file(name, "/image"), name, self.detail))
             case ("/model", name):
                 self._set_model(name)
             case ("/system", text):
@@ -124,53 +118,53 @@ class Session:
                 self._save(name)
             case ("/clear", ""):
                 self._turns = self._asked = self._images = ()
-                self._screen.note("Started a new conversation.")
+                self.screen.note("Started a new conversation.")
             case (name, _) if name in COMMANDS:
                 raise Ds4Error(f"{name} goes on a line of its own.")
             case (name, _):
                 raise Ds4Error(f"There is no {name}: see /help. To send it, put a space before it.")
 
     def _set_thinking(self, enabled: bool) -> None:
-        if enabled and not self._backend.thinks:
-            raise Ds4Error(f"{self._backend.name} is not a thinking model.")
+        if enabled and not self.backend.thinks:
+            raise Ds4Error(f"{self.backend.name} is not a thinking model.")
         self._thinking = Thinking(enabled)
-        self._screen.note(f"Thinking is {'on' if enabled else 'off'}.")
+        self.screen.note(f"Thinking is {'on' if enabled else 'off'}.")
 
     def _describe_model(self) -> str:
-        context = self._backend.context
-        return self._backend.name + (f", {context} tokens of context." if context else ".")
+        context = self.backend.context
+        return self.backend.name + (f", {context} tokens of context." if context else ".")
 
     def _set_model(self, name: str) -> None:
         if not name:
-            for known in self._backend.model_names():
-                self._screen.note(f"{'*' if known == self._backend.name else ' '} {known}")
+            for known in self.backend.model_names():
+                self.screen.note(f"{'*' if known == self.backend.name else ' '} {known}")
             return
-        self._screen.note(f"Switching to {name}...")
-        self._backend.switch(name)
-        if not self._backend.thinks:
+        self.screen.note(f"Switching to {name}...")
+        self.backend.switch(name)
+        if not self.backend.thinks:
             self._thinking = Thinking()
-        self._screen.note(self._describe_model())
+        self.screen.note(self._describe_model())
 
     def _set_system(self, text: str) -> None:
         if text:
-            self._system = () if text == "off" else (Message("system", text),)
-        said = f"The system message is: {self._system[0].content}" if self._system else None
-        self._screen.note(said or "There is no system message.")
+            self.system = () if text == "off" else (Message("system", text),)
+        said = f"The system message is: {self.system[0].content}" if self.system else None
+        self.screen.note(said or "There is no system message.")
 
     def _retry(self) -> None:
         if not self._asked:
             raise Ds4Error("There is no message to answer again.")
-        sampling = self._generation.sampling
+        sampling = self.generation.sampling
         if sampling.seed is not None:
             # The same seed would give the same answer.
             sampling = replace(sampling, seed=(sampling.seed + 1) % 2**64)
-            self._generation = replace(self._generation, sampling=sampling)
+            self.generation = replace(self.generation, sampling=sampling)
         self._answer(self._asked)
 
     def _save(self, name: str) -> None:
         path = _find_file(name, "/save")
-        save_transcript(path, self._backend.name, self._system + self._turns)
-        self._screen.note(f"Saved the conversation to {path}.")
+        save_transcript(path, self.backend.name, self.system + self._turns)
+        self.screen.note(f"Saved the conversation to {path}.")
 
     def _send(self, text: str) -> None:
         turns, self._images = self._turns_with(text), ()
@@ -180,14 +174,12 @@ class Session:
         return (*self._turns, Message("user").with_parts((*self._images, text)))
 
     def _request(self, turns: tuple[Message, ...]) -> ChatRequest:
-        return ChatRequest(Chat(self._system + turns, thinking=self._thinking), self._generation)
+        return ChatRequest(Chat(self.system + turns, thinking=self._thinking), self.generation)
 
     def _answer(self, turns: tuple[Message, ...]) -> None:
         self._asked = turns
         try:
-            reply = stream_reply(
-                self._backend, self._request(turns), self._screen, self._is_impatient
-            )
+            reply = stream_reply(self.backend, self._request(turns), self.screen, self.is_impatient)
         except ContextOverflowError as error:
             advice = "shorten it, or /clear the conversation" if self._turns else "shorten it"
             raise Ds4Error(
@@ -201,7 +193,7 @@ class Session:
             self._turns = turns
         if reply.interrupted:
             # The terminal has echoed ^C, so the note starts a new line.
-            self._screen.note(f"\nInterrupted{'' if reply.began else '; the message is left out'}.")
+            self.screen.note(f"\nInterrupted{'' if reply.began else '; the message is left out'}.")
 
 
 def _find_file(name: str, command: str) -> Path:
