@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ds4.bench.report import Chart, Measure, Report, Section
+from ds4.bench.report import Chart, Mark, Measure, Report, Row, Section
+from ds4.bench.suites.agent import WHOLE_SESSION
+from ds4.bench.suites.tables import GENERATED, PROMPT
 
 # Runs of one server differ by about this much.
 _NOISE = 0.05
@@ -14,10 +16,23 @@ class Pair:
     measure: Measure
     a: float | None
     b: float | None
+    a_mark: Mark | None = None
+    b_mark: Mark | None = None
+
+    @classmethod
+    def of(cls, measure: Measure, a: Row | None, b: Row | None) -> "Pair":
+        values = [row.values.get(measure.key) if row else None for row in (a, b)]
+        marks = [row.marks.get(measure.key) if row else None for row in (a, b)]
+        return cls(measure, values[0], values[1], marks[0], marks[1])
+
+    @property
+    def marks(self) -> list[Mark]:
+        return list(dict.fromkeys(mark for mark in (self.a_mark, self.b_mark) if mark))
 
     @property
     def ratio(self) -> float | None:
-        return self.b / self.a if self.a and self.b is not None else None
+        """B over A. None if either is missing or marked."""
+        return self.b / self.a if self.a and self.b is not None and not self.marks else None
 
     @property
     def verdict(self) -> Literal["better", "worse"] | None:
@@ -29,11 +44,17 @@ class Pair:
 
 @dataclass(frozen=True)
 class PairedSection:
+    suite: str
     title: str
+    about: str
     row_title: str
     measures: list[Measure]
     rows: list[tuple[str, list[Pair]]]
     charts: list[tuple[Chart, Chart]]
+
+    @property
+    def marks(self) -> set[Mark]:
+        return {mark for _, pairs in self.rows for pair in pairs for mark in pair.marks}
 
 
 @dataclass(frozen=True)
@@ -45,26 +66,38 @@ class Comparison:
 
 
 def compare(a: Report, b: Report) -> Comparison:
-    others = {section.suite: section for section in b.sections}
-    sections = [_pair(each, others[each.suite]) for each in a.sections if each.suite in others]
+    ours, others = ({each.suite: each for each in run.sections if each.rows} for run in (a, b))
+    sections = [_pair(each, others[suite]) for suite, each in ours.items() if suite in others]
     caveats = []
-    if lone := sorted({section.suite for section in a.sections} ^ set(others)):
+    if lone := sorted(ours.keys() ^ others.keys()):
         caveats.append(f"Left out, because only one report has them: {', '.join(lone)}.")
-    settings = (a.settings.keys() | b.settings.keys()) - {"suites", "timeout"}
+    # A setting that only one run has belongs to a suite that the other's version lacked.
+    settings = (a.settings.keys() & b.settings.keys()) - {"suites", "timeout"}
     if changed := sorted(key for key in settings if a.settings.get(key) != b.settings.get(key)):
         caveats.append(f"The runs differ in their settings: {', '.join(changed)}.")
     if any(a.machine.get(key) != b.machine.get(key) for key in ("processor", "cores", "memory")):
         caveats.append("The runs were made on different hardware.")
+    if any(_sessions_differ(section) for section in sections):
+        caveats.append(
+            "The agent's two sessions differ in length, as the model's replies did, so their waits"
+            " are for different work."
+        )
     return Comparison(a, b, sections, caveats)
 
 
+def _sessions_differ(section: PairedSection) -> bool:
+    pairs = dict(section.rows).get(WHOLE_SESSION, [])
+    ratios = [pair.ratio for pair in pairs if pair.measure in (PROMPT, GENERATED)]
+    return any(abs(ratio - 1) > _NOISE for ratio in ratios if ratio is not None)
+
+
 def _pair(a: Section, b: Section) -> PairedSection:
-    values = [{row.label: row.values for row in section.rows} for section in (a, b)]
+    ours, theirs = ({row.label: row for row in section.rows} for section in (a, b))
     measures = list({m.key: m for m in [*a.shown_measures, *b.shown_measures]}.values())
     rows = [
-        (label, [Pair(m, *(each.get(label, {}).get(m.key) for each in values)) for m in measures])
-        for label in values[0] | values[1]
+        (label, [Pair.of(m, ours.get(label), theirs.get(label)) for m in measures])
+        for label in ours | theirs
     ]
     others = {chart.title: chart for chart in b.charts}
     charts = [(chart, others[chart.title]) for chart in a.charts if chart.title in others]
-    return PairedSection(a.title, a.row_title, measures, rows, charts)
+    return PairedSection(a.suite, a.title, a.about or b.about, a.row_title, measures, rows, charts)

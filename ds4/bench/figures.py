@@ -1,9 +1,9 @@
 """Medians, and how figures and a server's text are written out."""
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from ds4.bench.report import Unit
+from ds4.bench.report import MARKS, Mark, Unit
 
 
 def median(values: Iterable[float | None]) -> float | None:
@@ -40,6 +40,14 @@ def show(value: float | None, unit: Unit) -> str:
         return "–"
     digits, name = split(value, unit)
     return digits + name if name in ("", "%") else f"{digits} {name}"
+
+
+def sign(mark: Mark | None) -> str:
+    return MARKS[mark][0] if mark else ""
+
+
+def footnotes(marks: Collection[Mark]) -> list[str]:
+    return [" ".join(MARKS[mark]) for mark in MARKS if mark in marks]
 
 
 def printable(text: str, limit: int = 300) -> str:

@@ -17,14 +17,17 @@ Benchmarks an OpenAI-compatible server, or ds4's engine with no server.
   ds4-bench --quick                         start a ds4-server and measure it
   ds4-bench --url localhost:8080 --out DIR  measure a running server
   ds4-bench -m MODEL --prompt-file F        sweep the engine over context lengths, as CSV
+  ds4-bench versus -m MODEL                 ds4 beside mlx_lm.server, as a table to share
   ds4-bench compare A B                     draw two reports side by side
 """
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    """Flags that were not given are None. `mode` is compare, engine or server."""
+    """Flags that were not given are None. `mode` is compare, versus, engine or server."""
     if arguments and arguments[0] == "compare":
         return _compare_parser().parse_args(arguments[1:], argparse.Namespace(mode="compare"))
+    if arguments and arguments[0] == "versus":
+        return _versus_parser().parse_args(arguments[1:], argparse.Namespace(mode="versus"))
     parser = argparse.ArgumentParser(
         prog="ds4-bench",
         description=_DESCRIPTION,
@@ -43,6 +46,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     if server and engine:
         parser.error(f"{engine[0]} is for engine mode and {server[0]} for server mode: use one")
+    if options.spec_type is not None:
+        loading.append("--spec-type")
     if options.url is not None and loading:
         parser.error(f"{loading[0]} cannot change the running server at --url")
     if options.api_key is not None and options.url is None:
@@ -58,9 +63,22 @@ def _server_flags(parser: argparse.ArgumentParser) -> list[argparse.Action]:
     return [
         add("--url", help="the server's address (default: start a ds4-server)"),
         add("--api-key", metavar="KEY", help="sent as a bearer token, and never recorded"),
+        *_run_flags(add),
+        add("--only", type=_suites, action="extend", metavar="A,B", help=", ".join(SUITES)),
+        add(
+            "--tools-as-text",
+            action="store_const",
+            const=True,
+            help="in the agent suite, list the tools in the system prompt",
+        ),
+        add("--spec-type", choices=("auto", "none"), help="for the ds4-server that is started"),
+    ]
+
+
+def _run_flags(add: Callable[..., argparse.Action]) -> list[argparse.Action]:
+    return [
         add("--out", type=Path, metavar="DIR", help="for the report (default: a new folder here)"),
         add("--quick", action="store_const", const=True, help="a short run, without repeats"),
-        add("--only", type=_suites, action="extend", metavar="A,B", help=", ".join(SUITES)),
         add(
             "--timeout",
             type=_at_least(0.001, float),
@@ -107,6 +125,19 @@ def _loading_flags(parser: argparse.ArgumentParser) -> list[argparse.Action]:
         add("--trust-remote-code", action="store_const", const=True),
         add("--chat-template", type=Path, metavar="FILE"),
     ]
+
+
+def _versus_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ds4-bench versus",
+        description="Measures mlx_lm.server and then ds4 on one model, and prints a Markdown table"
+        " with the machine, the versions and the kernels' verdicts.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("-m", "--model", help="a folder or a hub name (default: ds4's)")
+    parser.add_argument("--kernels", choices=("auto", "off"), default="auto", help="for ds4")
+    _run_flags(parser.add_argument)
+    return parser
 
 
 def _compare_parser() -> argparse.ArgumentParser:

@@ -15,6 +15,8 @@ from ds4.bench.client.endpoint import Endpoint, lookup
 from ds4.bench.errors import BenchError
 
 _HOST = "127.0.0.1"
+PEER_READY = "health"
+"""mlx_lm.server's list of models fails on a machine that has no hub cache."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,21 @@ def ds4_command(flags: Sequence[str]) -> list[str]:
     return [sys.executable, "-m", "ds4.cli.serve", "--kv-disk-space-mb", "0", *flags]
 
 
+def mlx_lm_command(model: Path) -> list[str]:
+    return [sys.executable, "-m", "mlx_lm", "server", "--model", str(model)]
+
+
+def clean_environment() -> dict[str, str]:
+    """The user's key would shut the client out, and their config would skew the figures."""
+    return os.environ | {"DS4_API_KEY": "", "DS4_CONFIG": os.devnull}
+
+
 @contextlib.contextmanager
-def launch(command: Sequence[str], log: Path) -> Iterator[Launched]:
-    """The command must take --host and --port. Waits as long as a download may take."""
+def launch(command: Sequence[str], log: Path, ready: str = "v1/models") -> Iterator[Launched]:
+    """The command must take --host and --port.
+
+    Waits until the route `ready` answers, for as long as a download may take.
+    """
     with socket.create_server((_HOST, 0)) as probe:
         port = probe.getsockname()[1]
     endpoint = Endpoint.parse(f"{_HOST}:{port}")
@@ -46,13 +60,11 @@ def launch(command: Sequence[str], log: Path) -> Iterator[Launched]:
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
-            # With the user's key, this server would refuse the benchmark's requests.
-            # The user's key would shut the client out, and their config would skew the figures.
-            env=os.environ | {"DS4_API_KEY": "", "DS4_CONFIG": os.devnull},
+            env=clean_environment(),
         )
     try:
         with endpoint.connect() as http:
-            while lookup(http, "v1/models") is None:
+            while lookup(http, ready) is None:
                 if process.poll() is not None:
                     last = log.read_text(errors="replace").strip().rpartition("\n")[2]
                     raise BenchError(f"the server did not start, and {log} ends: {last}")

@@ -55,7 +55,7 @@ def passage(characters: int, seed: int | None = None) -> str:
     return text[: max(shortest, text.rfind(" ", 0, max(characters, 0) + 1))]
 
 
-def story_request() -> str:
+def story_request(seed: int | None = None) -> str:
     """Asks for a long answer, on a subject that changes so that answers do not repeat."""
     pattern = "Write a very long story about a {person} and a {quality} {thing} at the {place}."
-    return _fill(pattern, random.Random())
+    return _fill(pattern, random.Random(seed))

@@ -13,6 +13,16 @@ VERSION = 1
 Unit = Literal["tok/s", "s", "tokens", "bytes", "%", "count"]
 Standing = Literal["fresh", "warmed", "check", "stale", "failed", "unparsed"]
 
+Mark = Literal["drafts", "loop", "history", "whole-call"]
+
+MARKS: dict[Mark, tuple[str, str]] = {
+    "drafts": ("†", "Inflated by drafts, so it depends on the text that the model wrote."),
+    "loop": ("‡", "Inflated: the model repeated itself, and the server drafted the repetition."),
+    "history": ("¶", "Inflated: the server drafted from its replies to earlier requests."),
+    "whole-call": ("§", "Includes writing a tool call, which the server sent in one piece."),
+}
+"""Why a figure cannot be taken at face value: the sign beside it, and the sign's note."""
+
 _TALLIED: dict[Standing, str] = {
     "fresh": "fresh",
     "warmed": "warmed",
@@ -38,6 +48,12 @@ class Row(_Stored):
     label: str
     values: dict[str, float | None]
     """By measure key. None where no request gave a figure."""
+    marks: dict[str, Mark] = {}
+    """By measure key. A marked figure is in no chart, sentence or ratio."""
+
+    def sound(self, key: str) -> float | None:
+        """The figure, if it has no mark."""
+        return None if key in self.marks else self.values.get(key)
 
 
 class Series(_Stored):
@@ -62,6 +78,7 @@ class Headline(_Stored):
     measure: Measure
     value: float
     detail: str
+    mark: Mark | None = None
 
 
 class Finding(_Stored):
@@ -74,6 +91,8 @@ class Finding(_Stored):
 class Section(_Stored):
     suite: str
     title: str
+    about: str = ""
+    """What the suite is for, where its title does not say."""
     method: str
     row_title: str
     measures: list[Measure]
@@ -87,6 +106,10 @@ class Section(_Stored):
         """Those that have a figure in some row."""
         known = {key for row in self.rows for key, value in row.values.items() if value is not None}
         return [measure for measure in self.measures if measure.key in known]
+
+    @property
+    def marks(self) -> set[Mark]:
+        return {mark for row in self.rows for mark in row.marks.values()}
 
 
 class Request(_Stored):
@@ -123,8 +146,16 @@ class Report(_Stored):
         return [headline for section in self.sections for headline in section.headlines]
 
     @property
+    def headline_marks(self) -> set[Mark]:
+        return {headline.mark for headline in self.headlines if headline.mark}
+
+    @property
     def tainted(self) -> bool:
         return any(finding.taints for finding in self.findings)
+
+    @property
+    def usable(self) -> bool:
+        return not self.tainted and self.count("fresh") > 0
 
     def count(self, standing: Standing) -> int:
         return sum(request.standing == standing for request in self.requests)

@@ -11,8 +11,9 @@ from huggingface_hub import snapshot_download
 from mlx_lm.convert import convert
 
 from ds4.bench.errors import BenchError
+from ds4.bench.suites.agent_script import LAST_RESULT
 from tests.support.script import Script
-from tests.support.templates import PROMPT_OPENS
+from tests.support.templates import PROMPT_OPENS, Template
 from tests.support.tiny import build_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -57,11 +58,14 @@ def smollm2_thinking(work: Path) -> Path:
 
 def smollm2_gguf(work: Path, python: str) -> Path:
     def make(target: Path) -> None:
-        script = Path(__file__).parents[1] / "make_gguf.py"
-        if subprocess.run([python, script, _source(), target], check=False).returncode:
-            raise BenchError(f"{script.name} failed under {python}")
+        _write_gguf(python, _source(), target, "Q4_0")
 
     return _kept(work / "SmolLM2-135M-Instruct-Q4_0.gguf", make)
+
+
+def gguf_of(model: Path, python: str) -> Path:
+    """A Llama folder's weights in float32."""
+    return _kept(model.with_suffix(".gguf"), lambda path: _write_gguf(python, model, path, "F32"))
 
 
 def scripted_thinker(work: Path, answer_tokens: int) -> Path:
@@ -72,6 +76,42 @@ def scripted_thinker(work: Path, answer_tokens: int) -> Path:
         build_model(target, script=Script(answer=answer), certain=True, config=_SCRIPTED_SHAPE)
 
     return _kept(work / f"scripted-thinker-{answer_tokens}", make)
+
+
+def scripted_agent(work: Path) -> Path:
+    """Thinks and calls `edit` at every turn, but answers once the tests pass, in any server."""
+
+    def words(letter: str, count: int) -> tuple[str, ...]:
+        return tuple(f" {letter}{index:03}" for index in range(count))
+
+    call = (
+        "<tool_call>",
+        '\n{"name": "edit", "arguments": {"path": "orders.py", "old_string": "Old:',
+        *words("o", 24),
+        '", "new_string": "New:',
+        *words("n", 24),
+        '"}}\n',
+        "</tool_call>",
+    )
+    script = Script(
+        thought=("Thought:", *words("t", 60)),
+        answer=("Answer:", *words("w", 100)),
+        chains=(("\n\n", *call),),
+    )
+    text = Path(__file__).with_name("agent.jinja").read_text(encoding="utf-8")
+    template = Template(f"{{%- set last_result = {json.dumps(LAST_RESULT)} -%}}\n{text}")
+
+    def make(target: Path) -> None:
+        shape = _SCRIPTED_SHAPE | {"intermediate_size": 768, "num_hidden_layers": 2}
+        build_model(target, "llama", script=script, template=template, certain=True, config=shape)
+
+    return _kept(work / "scripted-agent", make)
+
+
+def _write_gguf(python: str, folder: Path, target: Path, kind: str) -> None:
+    script = Path(__file__).parents[1] / "make_gguf.py"
+    if subprocess.run([python, script, folder, target, kind], check=False).returncode:
+        raise BenchError(f"{script.name} failed under {python}")
 
 
 def _source() -> Path:

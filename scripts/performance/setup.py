@@ -1,7 +1,6 @@
 """What every part shares: the sizes, the models, and a way to start each server."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,18 +8,21 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from ds4.bench.client.client import Client
-from ds4.bench.launch import ds4_command, launch
+from ds4.bench.harness.plan import Plan
+from ds4.bench.launch import PEER_READY, ds4_command, launch, mlx_lm_command
 from scripts.performance import models
 from scripts.performance.peer import Peer
 
 _DEADLINE_SECONDS = 600
+# The generated model reads a character as one token.
+_AGENT = Plan(agent_system_characters=3000, agent_file_functions=5, pause_seconds=0.5)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
     repeats: int = 5
     turn_repeats: int = 3
-    """Of `next-turn`, whose repeats are slow and whose lead is far beyond the noise."""
+    """Of `next-turn` and `agent`, whose repeats are slow."""
     prompt: int = 256
     reply: int = 128
     short_prompt: int = 16
@@ -30,6 +32,7 @@ class Sizes:
     contexts: tuple[int, ...] = (512, 1024, 2048, 4096)
     answer: int = 300
     pause_seconds: float = 3.0
+    agent: Plan = _AGENT
 
     @property
     def close_repeats(self) -> int:
@@ -52,6 +55,9 @@ SMOKE = Sizes(
     contexts=(96,),
     answer=12,
     pause_seconds=0.5,
+    agent=Plan(
+        agent_system_characters=0, agent_file_functions=1, reading_seconds=3.0, pause_seconds=0.2
+    ),
 )
 
 
@@ -62,6 +68,7 @@ class Setup:
     threads: int
     chosen_model: Path | None
     llama_python: str | None
+    llama_binary: str | None = None
 
     @property
     def model(self) -> Path:
@@ -76,8 +83,15 @@ class Setup:
         return self._serve(f"ds4-kernels-{kernels}-spec-{speculation}", ds4_command(flags), model)
 
     def mlx_lm(self, model: Path) -> contextlib.AbstractContextManager[Peer]:
-        command = [sys.executable, "-m", "mlx_lm", "server", "--model", str(model)]
-        return self._serve("mlx_lm.server", command, model)
+        return self._serve("mlx_lm.server", mlx_lm_command(model), model, PEER_READY)
+
+    def llama_server(self, model: Path) -> contextlib.AbstractContextManager[Peer]:
+        """With its defaults, but for the threads. It gets the folder's weights unquantized."""
+        assert self.llama_binary is not None
+        assert self.llama_python is not None
+        gguf = models.gguf_of(model, self.llama_python)
+        command = [self.llama_binary, "-m", str(gguf), "-t", str(self.threads), "--jinja"]
+        return self._serve("llama-server", command, model, PEER_READY)
 
     def llama_cpp(self, python: str) -> contextlib.AbstractContextManager[Peer]:
         flags = {
@@ -93,10 +107,12 @@ class Setup:
         return self._serve("llama.cpp", command, self.model)
 
     @contextlib.contextmanager
-    def _serve(self, name: str, command: list[str], model: Path) -> Iterator[Peer]:
+    def _serve(
+        self, name: str, command: list[str], model: Path, ready: str = "v1/models"
+    ) -> Iterator[Peer]:
         tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
         with (
-            launch(command, self.work / f"{name}.log") as server,
+            launch(command, self.work / f"{name}.log", ready) as server,
             contextlib.closing(Client(server.endpoint, _DEADLINE_SECONDS)) as client,
         ):
             yield Peer(name, client, server.pid, tokenizer)

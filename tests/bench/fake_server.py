@@ -26,6 +26,9 @@ class Behavior:
     loops: bool = False
     timings: dict | None = None
     claims_cached: bool = False
+    reports_cache: bool = True
+    tools: str = "listed"
+    """Or "dropped", or "refused"."""
     streams_usage: bool = True
     strict: bool = False
     """Needs a model's name, and refuses fields that OpenAI's API lacks."""
@@ -58,6 +61,8 @@ class Handler(BaseHTTPRequestHandler):
                 self.reply(401, {"error": {"message": "wrong key"}})
             elif behavior.strict and ("model" not in body or "chat_template_kwargs" in body):
                 self.reply(400, {"error": {"message": "unrecognized request"}})
+            elif behavior.tools == "refused" and "tools" in body:
+                self.reply(500, {"error": {"message": "tools need --jinja"}})
             elif not (behavior.sabotage and behavior.sabotage(self, body)):
                 with self.server.turn if behavior.queues else contextlib.nullcontext():
                     self.generate(body, behavior)
@@ -74,7 +79,8 @@ class Handler(BaseHTTPRequestHandler):
     def generate(self, body, behavior):
         chat = "messages" in body
         text = " ".join(m["content"] for m in body["messages"]) if chat else body["prompt"]
-        prompt = HEAD * chat + text.split()
+        tools = json.dumps(body["tools"]) if "tools" in body and behavior.tools == "listed" else ""
+        prompt = HEAD * chat + tools.split() + text.split()
         pieces, finish = script(text, body, behavior)
         known = behavior.replays and pieces in self.server.replies
         self.server.replies.append(pieces)
@@ -87,6 +93,8 @@ class Handler(BaseHTTPRequestHandler):
                 "cached_tokens": len(prompt) - 1 if behavior.claims_cached else cached
             },
         }
+        if not behavior.reports_cache:
+            del usage["prompt_tokens_details"]
         if not body.get("stream"):
             answer = "".join(word for kind, word in pieces if kind == "content")
             choice = {"message": {"content": answer}, "finish_reason": finish}

@@ -20,6 +20,11 @@ SMALL = Plan(
     cliff_contexts=(128,),
     conversation_tokens=150,
     pause_seconds=0.05,
+    agent_system_characters=1600,
+    agent_file_functions=1,
+    agent_reply_tokens=24,
+    tool_seconds=0,
+    reading_seconds=0,
     sustained_tokens=60,
     sample_seconds=0.02,
 )

@@ -1,10 +1,13 @@
 """The command, the stored report and the pages."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from html.parser import HTMLParser
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -18,6 +21,7 @@ from ds4.bench.render.page import comparison_page, report_page
 from ds4.bench.render.plot import BOTTOM, plot
 from ds4.bench.report import Chart, Report, Series
 from ds4.bench.suites import SUITES
+from ds4.bench.versus import OURS, PEER
 from tests.bench.fake_server import fake_server
 from tests.bench.small import SMALL
 from tests.support.script import Script
@@ -59,7 +63,37 @@ def test_with_no_url_it_starts_and_stops_a_real_server(tiny_model, tmp_path, cap
     assert "kernels" in report.server
     paused = report.sections[4].rows[-1].values
     assert paused["cached_tokens"] > SMALL.conversation_tokens / 2
-    assert "Served at once" in capsys.readouterr().out
+    _, cold, *_ = report.sections[4].rows
+    assert cold.values["computed_tokens"] > 4 * paused["computed_tokens"]
+    shown = capsys.readouterr().out
+    summary = shown[shown.rindex(report.model) :]
+    assert all(label in summary for label in ("Next turn", "cold", "Agent's wait", "computed"))
+    assert "Served at once" in shown
+    assert "The cliff is a" in shown
+
+
+def test_versus_gives_a_table_to_share(tiny_model, tmp_path, capsys, monkeypatch):
+    plan = replace(SMALL, prompt_lengths=(70,), callers=(2,), agent_system_characters=0)
+    monkeypatch.setattr(cli, "QUICK", plan)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "absent"))
+    model = tiny_model(script=Script(answer=("Paris", " is", " its", " seat.")))
+    before = set(psutil.Process().children())
+    assert cli.main(["versus", "-m", str(model.path), "--quick", "--out", str(tmp_path)]) == 0
+    assert set(psutil.Process().children()) <= before
+
+    shared = capsys.readouterr().out
+    assert shared == (tmp_path / "versus.md").read_text()
+    assert f"Model: {model.path.name} " in shared
+    assert not re.search(r"\w/\w+/", shared)
+    assert all(fact in shared for fact in (f"mlx-lm: {version('mlx-lm')}", "cores: ", "Kernels: "))
+    ours, theirs = (Report.load(tmp_path / name / "report.json") for name in (OURS, PEER))
+    shares = [report.sections[3].rows[-1].values["computed_percent"] for report in (ours, theirs)]
+    assert "| Agent's prompts computed | {:.0f}% | {:.0f}% |".format(*shares) in shared
+    sizes = [
+        [request.prompt_tokens for request in report.requests if request.suite == "length"]
+        for report in (ours, theirs)
+    ]
+    assert sizes[0] == sizes[1]
 
 
 def test_a_server_that_cannot_start_shows_its_log(tmp_path):
@@ -111,6 +145,7 @@ def test_help_does_not_load_mlx():
     [
         ("--quick --ctx-max 5", "--ctx-max is for engine mode and --quick for server mode"),
         ("--url localhost:1 --kernels off", "--kernels cannot change"),
+        ("--url localhost:1 --spec-type none", "--spec-type cannot change"),
         ("--only length,cleff", "'cleff' is not one of"),
         ("--step-mul nan", "'nan' is not a number of at least 1"),
         ("--ctx-max 2k", "'2k' is not a whole number"),
@@ -127,7 +162,7 @@ def test_a_version_1_report_opens():
     report = Report.load(SAMPLE)
     assert report.headlines[0].value == 40
     page = Page(report_page(report))
-    assert page.tags.count("svg") == 2
+    assert (page.tags.count("polyline"), page.tags.count("figure")) == (2, 2)
     assert "40.0 tok/s" in page.text
     assert "one at a time" in page.text
 

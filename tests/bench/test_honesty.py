@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from ds4.bench.errors import BenchError
+from ds4.bench.render.page import report_page
 from ds4.bench.suites import SUITES
 from tests.bench.fake_server import HEAD, fake_server
 from tests.bench.small import benching, column, findings, run
@@ -21,7 +22,9 @@ def test_a_sound_server_is_accused_of_nothing(tmp_path):
     assert findings(report) == {}
     assert {request.standing for request in report.requests} == {"fresh", "warmed", "check"}
     fresh = [request for request in report.requests if request.standing == "fresh"]
-    assert all(request.cached_tokens <= len(HEAD) for request in fresh)
+    # The agent's tools all open with the same JSON, up to the first description.
+    tool_words = 6
+    assert all(r.cached_tokens <= len(HEAD) + tool_words * (r.suite == "agent") for r in fresh)
 
 
 def test_a_queue_is_called_out(tmp_path):
@@ -73,14 +76,6 @@ def test_a_reply_that_is_not_fresh_gives_no_figure(tmp_path, fault, cause):
     assert column(report, "decode_rate") == [None, None]
 
 
-@pytest.mark.parametrize("loops", [False, True])
-def test_drafts_of_new_text_are_fair_but_a_loop_is_called_out(tmp_path, loops):
-    with fake_server(loops=loops, timings={"draft_n_accepted": 9}) as server:
-        report = run(server.url, tmp_path, "length")
-    assert report.count("fresh") == 2
-    assert ("looped" in findings(report)) == loops
-
-
 @pytest.mark.parametrize(
     ("said", "code"),
     [
@@ -106,10 +101,14 @@ def test_text_that_goes_bad_under_load_marks_the_run(tmp_path):
         assert run(server.url, tmp_path, "length").tainted
 
 
-@pytest.mark.parametrize(("thinks", "cause"), [("always", "both"), ("never", "either")])
-def test_a_thinking_switch_that_does_nothing_is_called_out(tmp_path, thinks, cause):
+@pytest.mark.parametrize(("thinks", "cause"), [("always", "switched off"), ("never", "no reason")])
+def test_thinking_is_not_compared_if_the_switch_does_nothing(tmp_path, thinks, cause):
     with fake_server(thinks=thinks) as server:
-        assert cause in findings(run(server.url, tmp_path, "thinking"))["idle-switch"]
+        report = run(server.url, tmp_path, "thinking")
+    [section] = report.sections
+    assert (section.rows, section.charts) == ([], [])
+    assert cause in report_page(report)
+    assert ("idle-switch" in findings(report)) == (thinks == "always")
 
 
 @pytest.mark.parametrize("streams_usage", [True, False])

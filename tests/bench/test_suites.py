@@ -9,6 +9,7 @@ from ds4.bench.client.endpoint import Endpoint
 from ds4.bench.client.exchange import TimedReply
 from ds4.bench.client.process import listener, peak_memory
 from ds4.bench.errors import BenchError
+from ds4.bench.figures import show
 from ds4.bench.suites.concurrency import served_together, total_rate
 from tests.bench.fake_server import fake_server
 from tests.bench.small import column, run
@@ -62,19 +63,25 @@ def test_prompts_are_unique_and_near_their_size(tmp_path):
 def test_the_next_turn_carries_the_answer_without_the_reasoning(tmp_path):
     with fake_server() as server:
         report = run(server.url, tmp_path, "next-turn")
-    opening, following = server.replies[-3], server.bodies[-2]["messages"]
+    opening, following = server.replies[-4], server.bodies[-3]["messages"]
     assert [message["role"] for message in following] == ["user", "assistant", "user"]
     assert opening[0][0] == "reasoning_content"
     assert following[1]["content"] == "".join(word for kind, word in opening if kind == "content")
     cached = column(report, "cached_tokens")
-    assert cached[0] < 20 < 120 < min(cached[1:])
+    assert max(cached[:2]) < 20 < 120 < min(cached[2:])
+    _, cold, *warm = column(report, "prompt_tokens")
+    assert [cold, cold] == pytest.approx(warm, rel=0.1)
+    [headline] = report.headlines
+    _, cold, _, paused = column(report, "first_token_seconds")
+    assert headline.value == paused
+    assert f"{show(cold, 's')} cold" in headline.detail
 
 
 def test_a_first_turn_that_is_all_reasoning_is_asked_again_without(tmp_path):
     with fake_server() as server:
         report = run(server.url, tmp_path, "next-turn", thinking_tokens=3)
     assert None not in column(report, "first_token_seconds")
-    assert report.count("fresh") == 4
+    assert report.count("fresh") == 5
 
 
 def test_speculation_keeps_first_requests_apart_from_repeats(tmp_path):

@@ -112,6 +112,8 @@ class Client:
         }
         if self.model is not None:
             body["model"] = self.model
+        if prompt.tools:
+            body["tools"] = prompt.tools
         if self.extensions and prompt.ignore_eos:
             body["ignore_eos"] = True
         if self.extensions and prompt.is_chat:

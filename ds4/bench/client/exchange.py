@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-Message = Mapping[str, str]
+Message = Mapping[str, object]
 
 # Speculation sends a few tokens in one chunk. Beyond this, the stream is being held back.
 _MOST_TOKENS_PER_CHUNK = 16
+_PHRASE_WORDS = 6
+# A reply with a smaller share of distinct phrases is going round in a loop.
+_LOOP_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Prompt:
     think: bool = False
     thinking_budget: int | None = None
     ignore_eos: bool = True
+    tools: tuple[Mapping[str, object], ...] = ()
     fields: Mapping[str, object] = field(default_factory=dict)
     """More fields for the request's body."""
 
@@ -30,6 +34,13 @@ def user(text: str) -> tuple[Message, ...]:
     return ({"role": "user", "content": text},)
 
 
+@dataclass(frozen=True)
+class Call:
+    id: str
+    name: str
+    arguments: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class TimedReply:
     """Times are on the client's clock. Counts are the server's, from `usage`."""
@@ -39,7 +50,7 @@ class TimedReply:
     last_at: float
     ended_at: float
     chunks: int
-    """How many of the stream's chunks carried text."""
+    """How many of the stream's chunks carried text or a piece of a call."""
     answer: str
     reasoning: str
     finish_reason: str | None
@@ -50,6 +61,9 @@ class TimedReply:
     """Accepted drafts, where the server reports them."""
     pooled_tokens: int | None = None
     """Drafts that drew on earlier requests, accepted or not, where the server reports them."""
+    calls: tuple[Call, ...] = ()
+    opens_with_whole_call: bool = False
+    """Whether nothing came before a complete call, whose writing the first token then includes."""
     model: str | None = None
     fingerprint: str | None = None
 
@@ -65,6 +79,11 @@ class TimedReply:
     def tail_seconds(self) -> float:
         """The wait between the last token and the end of the response."""
         return self.ended_at - self.last_at
+
+    @property
+    def computed_tokens(self) -> int | None:
+        """The prompt's tokens that the request waited for, where the server reports its cache."""
+        return None if self.cached_tokens is None else self.prompt_tokens - self.cached_tokens
 
     @property
     def prefill_rate(self) -> float:
@@ -94,6 +113,23 @@ class TimedReply:
     def thought(self) -> bool:
         """Some servers leave the reasoning in the answer, with its tags."""
         return bool(self.reasoning.strip()) or "think>" in self.answer
+
+    @property
+    def phrases(self) -> list[tuple[str, ...]]:
+        """Every run of six words."""
+        words = f"{self.reasoning} {self.answer}".split()
+        return [tuple(words[i : i + _PHRASE_WORDS]) for i in range(len(words) - _PHRASE_WORDS + 1)]
+
+    @property
+    def drafted_loop(self) -> bool:
+        """Whether the model repeated itself on a server that drafted.
+
+        A server that does not report its drafts shows them by sending several tokens a chunk.
+        """
+        phrases = self.phrases
+        in_bursts = self.drafted_tokens is None and self.completion_tokens > 2 * self.chunks
+        loops = len(set(phrases)) < _LOOP_SHARE * len(phrases)
+        return loops and (bool(self.drafted_tokens) or in_bursts)
 
     def _rate_until(self, moment: float) -> float | None:
         if self.chunks < 2 or self.buffered or moment <= self.first_at:

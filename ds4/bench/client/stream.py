@@ -1,8 +1,11 @@
 """Reads the lines of an OpenAI-style response as they arrive."""
 
+import contextlib
+import json
+
 from pydantic import AliasChoices, BaseModel, Field, JsonValue, NonNegativeInt
 
-from ds4.bench.client.exchange import TimedReply
+from ds4.bench.client.exchange import Call, TimedReply
 
 
 class _PromptDetails(BaseModel):
@@ -23,7 +26,19 @@ class _Timings(BaseModel):
     draft_n_pooled: NonNegativeInt | None = None
 
 
+class _Function(BaseModel):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class _CallPiece(BaseModel):
+    index: int = 0
+    id: str | None = None
+    function: _Function = _Function()
+
+
 class _Delta(BaseModel):
+    tool_calls: list[_CallPiece] | None = None
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -42,6 +57,10 @@ class _Choice(BaseModel):
     def reasoning(self) -> str:
         return (self.delta and (self.delta.reasoning_content or self.delta.reasoning)) or ""
 
+    @property
+    def call_pieces(self) -> list[_CallPiece]:
+        return (self.delta and self.delta.tool_calls) or []
+
 
 class Chunk(BaseModel):
     choices: list[_Choice] | None = None
@@ -56,6 +75,22 @@ def error_text(error: JsonValue) -> str:
     if isinstance(error, dict) and "message" in error:
         return str(error["message"])
     return str(error)
+
+
+def _calls(pieces: list[_CallPiece]) -> tuple[Call, ...]:
+    """The complete calls. One that the token limit cut is left out, as no agent could run it."""
+    calls = []
+    for index in dict.fromkeys(piece.index for piece in pieces):
+        own = [piece for piece in pieces if piece.index == index]
+        call = Call(
+            next((piece.id for piece in own if piece.id), f"call{index:05}"),
+            "".join(piece.function.name or "" for piece in own),
+            "".join(piece.function.arguments or "" for piece in own),
+        )
+        with contextlib.suppress(ValueError):
+            if isinstance(json.loads(call.arguments), dict):
+                calls.append(call)
+    return tuple(calls)
 
 
 class Stream:
@@ -97,7 +132,8 @@ class Stream:
         return both_cut or whole.choices[0].answer.strip() == self._answer.strip()
 
     def reply(self, usage: Usage) -> TimedReply:
-        moments = [at for at, choice in self._choices if choice.answer or choice.reasoning]
+        said = [(at, c) for at, c in self._choices if c.answer or c.reasoning or c.call_pieces]
+        moments = [at for at, _ in said]
         details = usage.prompt_tokens_details or _PromptDetails()
         cached = self._timings.cache_n if details.cached_tokens is None else details.cached_tokens
         opening = self._chunks[0][1]
@@ -115,6 +151,8 @@ class Stream:
             cached_tokens=cached,
             drafted_tokens=self._timings.draft_n_accepted,
             pooled_tokens=self._timings.draft_n_pooled,
+            calls=_calls([piece for _, choice in said for piece in choice.call_pieces]),
+            opens_with_whole_call=bool(said and _calls(said[0][1].call_pieces)),
             model=opening.model,
             fingerprint=opening.system_fingerprint,
         )

@@ -1,4 +1,4 @@
-"""How much each suite does. Lengths are in tokens."""
+"""How much each suite does. Lengths are in tokens, unless their names say otherwise."""
 
 from dataclasses import dataclass
 
@@ -15,6 +15,15 @@ class Plan:
     cliff_contexts: tuple[int, ...] = (512, 1024, 2048, 4096)
     conversation_tokens: int = 2000
     pause_seconds: float = 3.0
+    agent_system_characters: int = 12000
+    """With the tools. Tokens would make the text depend on the server that counts them."""
+    agent_file_functions: int = 20
+    agent_reply_tokens: int = 512
+    agent_tools_as_text: bool = False
+    tool_seconds: float = 0.2
+    """How long the agent's tools take to run."""
+    reading_seconds: float = 10.0
+    """How long the agent's user takes to read its answer and type again."""
     sustained_tokens: int = 2000
     sample_seconds: float = 0.25
 
@@ -27,5 +36,9 @@ QUICK = Plan(
     cliff_contexts=(512, 1024),
     conversation_tokens=500,
     pause_seconds=1.5,
+    agent_system_characters=4000,
+    agent_file_functions=5,
+    agent_reply_tokens=192,
+    reading_seconds=4.0,
     sustained_tokens=256,
 )

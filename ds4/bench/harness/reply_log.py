@@ -9,9 +9,6 @@ from ds4.bench.report import Finding, Request, Standing
 
 # Two unique prompts may still begin with the same few digits.
 CHANCE_TOKENS = 8
-_PHRASE_WORDS = 6
-# A reply with fewer distinct phrases than this is going round in a loop.
-_LOOP_SHARE = 0.6
 
 
 class ReplyLog:
@@ -25,24 +22,28 @@ class ReplyLog:
         self._buffered = 0
         self._looped = 0
 
-    def staleness(self, reply: TimedReply, head_tokens: int) -> str | None:
-        """Why a reply to a unique prompt does not count as fresh, if it does not."""
+    def staleness(self, reply: TimedReply, head_tokens: int, any_drafts: bool) -> str | None:
+        """Why a reply to a unique prompt does not count as fresh, if it does not.
+
+        With `any_drafts`, only the cache is judged.
+        """
         if (reply.cached_tokens or 0) > head_tokens + CHANCE_TOKENS:
             return "the server had more of the prompt cached than the template's fixed head"
+        if any_drafts:
+            return None
         if reply.pooled_tokens is not None:
             return "the server drafted from earlier requests" if reply.pooled_tokens else None
-        phrases = _phrases(reply)
+        phrases = reply.phrases
         known = 2 * len(self._phrases.intersection(phrases)) > len(phrases)
         if known and (self.replays or reply.drafted_tokens):
             return "the reply repeats earlier ones, from which the server may have drafted it"
         return None
 
     def add(self, reply: TimedReply, standing: Standing, problem: str | None = None) -> None:
-        phrases = _phrases(reply)
-        self._phrases.update(phrases)
-        if standing == "fresh" and reply.drafted_tokens:
-            self._looped += len(set(phrases)) < _LOOP_SHARE * len(phrases)
-        self._buffered += reply.buffered
+        self._phrases.update(reply.phrases)
+        self._looped += standing == "fresh" and reply.drafted_loop
+        # Many servers hold a call back until it is complete, which is no fault of the stream.
+        self._buffered += reply.buffered and not reply.calls
         self.requests.append(
             Request(
                 suite=self.suite,
@@ -87,15 +88,10 @@ class ReplyLog:
         if self._looped:
             text = (
                 f"In {self._looped} of the fresh replies the model repeated itself and the server"
-                " drafted the repetition. Their decode rates are higher than ordinary text's."
+                " drafted the repetition. The figures that this inflated are marked."
             )
             found.append(Finding(code="looped", text=text))
         return found
 
     def _problems(self, standing: Standing) -> Counter[str | None]:
         return Counter(each.problem for each in self.requests if each.standing == standing)
-
-
-def _phrases(reply: TimedReply) -> list[tuple[str, ...]]:
-    words = f"{reply.reasoning} {reply.answer}".split()
-    return [tuple(words[i : i + _PHRASE_WORDS]) for i in range(len(words) - _PHRASE_WORDS + 1)]

@@ -26,13 +26,20 @@ def run_suites(
     suites: Sequence[str],
     folder: Path,
     progress: Callable[[int, str], None],
+    seed: int | None = None,
 ) -> Report:
-    """`progress` gets the number of suites done, and what is being measured now."""
+    """`progress` gets the number of suites done, and what is being measured now.
+
+    Runs with the same `seed` send the same prompts, so each needs a server that has not seen them.
+    """
     created = datetime.now().astimezone().isoformat(timespec="seconds")
     hardware = machine.describe()
     sections: list[Section] = []
     reply_log = ReplyLog(folder)
     bench = Bench(client, plan, reply_log, lambda text: progress(len(sections), text))
+
+    bench.chance.seed(seed)
+    run_seed = bench.seed()
 
     bench.announce("first request")
     listed = _models(client.endpoint)
@@ -43,6 +50,8 @@ def run_suites(
         findings += checks.replay(bench)
         for name in suites:
             reply_log.suite = name
+            # One server may need more checks or retries than another, and so draw more prompts.
+            bench.chance.seed(f"{run_seed} {name}")
             sections.append(SUITES[name](bench))
         reply_log.suite = "checks"
         # The check is repeated, because load can corrupt a cache that was sound at the start.

@@ -1,1 +1,1 @@
-"""Shows reports, as HTML in `page.py` and as text in `terminal.py`."""
+"""Shows reports, as HTML in `page.py`, as text in `terminal.py`, and to share in `markdown.py`."""

@@ -25,6 +25,13 @@ def _render(template: str, **values: object) -> str:
         lstrip_blocks=True,
     )
     environment.globals.update(
-        frame=plot, plot=plot.plot, show=figures.show, split=figures.split, number=figures.number
+        frame=plot,
+        plot=plot.plot,
+        bars=plot.bars,
+        show=figures.show,
+        split=figures.split,
+        number=figures.number,
+        sign=figures.sign,
+        footnotes=figures.footnotes,
     )
     return environment.get_template(template).render(values)

@@ -1,4 +1,7 @@
-"""A chart's geometry, ready for the page's template to write out as SVG."""
+"""A chart's geometry, ready for the page's template.
+
+Heights are in pixels and widths in percent, so that text keeps its size on a narrow screen.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,13 +10,13 @@ from dataclasses import dataclass
 from ds4.bench.figures import scaled, show
 from ds4.bench.report import Chart, Series
 
-WIDTH, HEIGHT = 520, 270
-LEFT, RIGHT, TOP, BOTTOM = 48, WIDTH - 48, 28, HEIGHT - 44
-_INSET = 18
+HEIGHT = 250
+TOP, BOTTOM = 28, HEIGHT - 44
+_INSET_PERCENT = 5
 _INTERVALS = 4
 _MOST_MARKED_POINTS = 12
-_WIDEST_BAR = 56
-_TICK_SPACING = 36
+# On a phone, this is about the width of a label.
+_TICK_SPACING_PERCENT = 17
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,32 @@ class Plot:
     axes: list[Axis]
     x_ticks: list[tuple[float, str]]
     traces: list[Trace]
-    bar_width: float | None
+
+
+@dataclass(frozen=True)
+class Bar:
+    color: int
+    percent: float
+    value: str
+
+
+def bars(chart: Chart, beside: Sequence[Chart] = ()) -> dict[str, list[Bar]]:
+    """Each category's bars. Those of one unit share a scale, also with the charts `beside` it."""
+    everything = [line for each in (chart, *beside) for line in each.series]
+    groups: dict[str, list[Bar]] = {}
+    for position, category in enumerate(chart.categories):
+        for color, line in enumerate(line for line in chart.series if line.points):
+            if (value := dict(line.points).get(position)) is not None:
+                top = max(
+                    y for each in everything if each.unit == line.unit for _, y in each.points
+                )
+                bar = Bar(color, round(100 * value / (top or 1), 1), show(value, line.unit))
+                groups.setdefault(category, []).append(bar)
+    return groups
 
 
 def plot(chart: Chart, beside: Sequence[Chart] = ()) -> Plot:
-    """The y axes also fit the charts `beside` it, so that heights can be compared."""
+    """A line chart. Its y axes also fit the charts `beside` it, so that heights can be compared."""
     everything = [line for each in (chart, *beside) for line in each.series if line.points]
     drawn = [line for line in chart.series if line.points]
     sides = sorted({line.axis for line in drawn})
@@ -63,27 +87,15 @@ def plot(chart: Chart, beside: Sequence[Chart] = ()) -> Plot:
         )
         for side in sides
     }
-    bar_width = None
-    if chart.categories:
-        slot = (RIGHT - LEFT) / len(chart.categories)
-        bar_width = min(_WIDEST_BAR, slot / (len(drawn) + 1))
-        ticks = [(LEFT + slot * (i + 0.5), name) for i, name in enumerate(chart.categories)]
-        places = {float(i): x for i, (x, _) in enumerate(ticks)}
-    else:
-        places, ticks = _x_axis(sorted({x for line in drawn for x, _ in line.points}), chart)
+    places, ticks = _x_axis(sorted({x for line in drawn for x, _ in line.points}), chart)
 
     traces = []
     for index, line in enumerate(drawn):
-        shift = (index - (len(drawn) - 1) / 2) * (bar_width + 6) if bar_width else 0
         top = axes[line.axis].top
-        points = [
-            Point(round(places[x] + shift, 1), _height(y / top), show(y, line.unit))
-            for x, y in line.points
-            if x in places
-        ]
+        points = [Point(places[x], _height(y / top), show(y, line.unit)) for x, y in line.points]
         label = line.label + (f" ({line.axis} axis)" if sides[1:] else "")
         traces.append(Trace(label, index, line.dashed, len(points) <= _MOST_MARKED_POINTS, points))
-    return Plot(chart, list(axes.values()), ticks, traces, bar_width)
+    return Plot(chart, list(axes.values()), ticks, traces)
 
 
 def _height(share: float) -> float:
@@ -117,12 +129,12 @@ def _x_axis(
     def place(value: float) -> float:
         position = math.log(value) if logarithmic else value
         share = (position - low) / (high - low) if high > low else 0.5
-        return round(LEFT + _INSET + share * (RIGHT - LEFT - 2 * _INSET), 1)
+        return round(_INSET_PERCENT + share * (100 - 2 * _INSET_PERCENT), 2)
 
-    step = _round_step(high / 6)
+    step = _round_step(high / 5)
     marks = values if logarithmic else [step * i for i in range(int(high / step) + 1)]
     ticks: list[tuple[float, str]] = []
     for mark in marks:
-        if not ticks or place(mark) - ticks[-1][0] >= _TICK_SPACING:
+        if not ticks or place(mark) - ticks[-1][0] >= _TICK_SPACING_PERCENT:
             ticks.append((place(mark), f"{mark:,.0f}" if logarithmic else f"{mark:,g}"))
     return {value: place(value) for value in values}, ticks

@@ -10,8 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from ds4.bench.comparison import Comparison, Pair
-from ds4.bench.figures import number, printable, show
-from ds4.bench.report import Measure, Report
+from ds4.bench.figures import footnotes, number, printable, show, sign
+from ds4.bench.report import Mark, Measure, Report, Row
 
 _LONGEST_TEXT = 2000
 _UNITS_IN_HEADINGS = ("tok/s", "tokens")
@@ -35,20 +35,24 @@ def progress(total: int) -> Iterator[Callable[[int, str], None]]:
 def print_report(report: Report) -> None:
     console = Console()
     for section in report.sections:
+        _print_title(console, section.title, section.about)
         measures = section.shown_measures
         table = _table(section.row_title, measures, units=True)
         for row in section.rows:
-            cells = [_cell(row.values.get(m.key), m) for m in measures]
-            table.add_row(_text(row.label), *cells)
-        console.print("", _text(section.title, "bold"), table, sep="\n")
+            table.add_row(_text(row.label), *(_cell(row, measure) for measure in measures))
+        if section.rows:
+            console.print(table)
+        _print_footnotes(console, section.marks)
         for chart in section.charts:
             console.print(_text(chart.sentence, "dim"))
     console.print("", _text(report.model, "bold"), sep="\n")
     headlines = Table(box=None, show_header=False, pad_edge=False)
     for each in report.headlines:
-        value = Text(show(each.value, each.measure.unit), "bold", justify="right")
+        value = Text(show(each.value, each.measure.unit) + sign(each.mark), "bold", justify="right")
         headlines.add_row(_text(each.measure.label), value, _text(each.detail, "dim"))
-    console.print(headlines, _text(f"{report.tally}."))
+    console.print(headlines)
+    _print_footnotes(console, report.headline_marks)
+    console.print(_text(f"{report.tally}."))
     _print_findings(console, report, "")
 
 
@@ -61,7 +65,9 @@ def print_comparison(comparison: Comparison) -> None:
         table = _table(section.row_title, section.measures, units=False)
         for label, pairs in section.rows:
             table.add_row(_text(label), *map(_ratio, pairs))
-        console.print("", _text(f"{section.title}, B divided by A", "bold"), table, sep="\n")
+        _print_title(console, f"{section.title}, B divided by A", section.about)
+        console.print(table)
+        _print_footnotes(console, section.marks)
     console.print()
     for tag, report in runs.items():
         _print_findings(console, report, f"{tag}: ")
@@ -71,6 +77,17 @@ def print_comparison(comparison: Comparison) -> None:
 
 def _text(text: str, style: str = "") -> Text:
     return Text(printable(text, _LONGEST_TEXT), style)
+
+
+def _print_title(console: Console, title: str, about: str) -> None:
+    console.print("", _text(title, "bold"), sep="\n")
+    if about:
+        console.print(_text(about, "dim"))
+
+
+def _print_footnotes(console: Console, marks: set[Mark]) -> None:
+    for note in footnotes(marks):
+        console.print(_text(note, "yellow"))
 
 
 def _table(row_title: str, measures: Sequence[Measure], *, units: bool) -> Table:
@@ -85,14 +102,15 @@ def _table(row_title: str, measures: Sequence[Measure], *, units: bool) -> Table
     return table
 
 
-def _cell(value: float | None, measure: Measure) -> Text:
-    text = show(value, measure.unit)
-    return Text(text.split()[0] if measure.unit in _UNITS_IN_HEADINGS else text)
+def _cell(row: Row, measure: Measure) -> Text:
+    text, mark = show(row.values.get(measure.key), measure.unit), row.marks.get(measure.key)
+    text = text.split()[0] if measure.unit in _UNITS_IN_HEADINGS else text
+    return Text(text + sign(mark), "yellow" if mark else "")
 
 
 def _ratio(pair: Pair) -> Text:
     if pair.ratio is None:
-        return Text("–")
+        return Text("–" + "".join(map(sign, pair.marks)))
     return Text(f"{number(pair.ratio)}×", _VERDICT_STYLES[pair.verdict])
 
 

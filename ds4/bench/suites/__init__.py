@@ -4,7 +4,16 @@ from collections.abc import Callable
 
 from ds4.bench.harness.bench import Bench
 from ds4.bench.report import Section
-from ds4.bench.suites import cliff, concurrency, length, next_turn, speculation, sustained, thinking
+from ds4.bench.suites import (
+    agent,
+    cliff,
+    concurrency,
+    length,
+    next_turn,
+    speculation,
+    sustained,
+    thinking,
+)
 
 SUITES: dict[str, Callable[[Bench], Section]] = {
     "length": length.run,
@@ -12,6 +21,7 @@ SUITES: dict[str, Callable[[Bench], Section]] = {
     "thinking": thinking.run,
     "cliff": cliff.run,
     "next-turn": next_turn.run,
+    "agent": agent.run,
     "speculation": speculation.run,
     "sustained": sustained.run,
 }

@@ -5,13 +5,16 @@ from ds4.bench.figures import number, show
 from ds4.bench.harness.bench import Bench
 from ds4.bench.report import Finding, Measure, Row, Section, Series
 from ds4.bench.suites.tables import (
-    NO_FIGURES,
     PREFILL,
     TAIL,
     WALL_RATE,
+    Figure,
+    caption,
+    left_out,
     log_chart,
     medians,
     series,
+    table_row,
     trend,
     variant,
     variants,
@@ -32,15 +35,18 @@ def run(bench: Bench) -> Section:
     for context in bench.plan.cliff_contexts:
         chats, completions = _measure(bench, context)
         thought |= any(reply.thought for reply in chats)
-        values: dict[str, float | None] = {_CONTEXT.key: context}
+        values = {_CONTEXT.key: Figure(context)}
         for route, replies in zip(_ROUTES, (chats, completions), strict=True):
             values |= variants(medians(replies, *_MEASURES), route)
-            values[f"{route}_stalled"] = float(bool(replies) and all(map(_stalled, replies)))
-        rows.append(Row(label=f"{context:,}", values=values))
+            values[f"{route}_stalled"] = Figure(bool(replies) and all(map(_stalled, replies)))
+        rows.append(table_row(f"{context:,}", values))
     rate, prefill, tail = (_lines(rows, measure) for measure in _MEASURES)
+    omitted = left_out(rows, *(variant(WALL_RATE, route) for route in _ROUTES))
     return Section(
         suite="cliff",
         title="The cliff",
+        about="The cliff is a fall in a thinking chat's speed as its context grows, on a server"
+        " that rebuilds its cache without the reasoning before it ends the response.",
         method="A thinking chat cut off by max_tokens, against /v1/completions. Generation is"
         " timed from the first token to the end of the response, so it includes the final wait."
         + ("" if thought else " This model showed no reasoning, so the chat is a plain one."),
@@ -48,9 +54,11 @@ def run(bench: Bench) -> Section:
         measures=[variant(measure, route) for measure in _MEASURES for route in _ROUTES],
         rows=rows,
         charts=[
-            log_chart("Generation by wall clock", _worst_ratio(*rate), _X, *rate),
-            log_chart("Wait after the last token", trend("Chat's final wait", tail[0]), _X, *tail),
-            log_chart("Prompt rate", trend("Chat's prefill", prefill[0]), _X, *prefill),
+            log_chart("Generation by wall clock", caption(_worst_ratio(*rate), omitted), _X, *rate),
+            log_chart(
+                "Wait after the last token", caption(trend("Chat's final wait", tail[0])), _X, *tail
+            ),
+            log_chart("Prompt rate", caption(trend("Chat's prefill", prefill[0])), _X, *prefill),
         ],
         findings=_stalls(rows),
     )
@@ -85,7 +93,7 @@ def _worst_ratio(chat: Series, completions: Series) -> str:
         (rate / plain[context], context) for context, rate in chat.points if plain.get(context)
     ]
     if not ratios:
-        return NO_FIGURES
+        return ""
     ratio, context = min(ratios)
     return (
         f"At its worst, with {context:,.0f} tokens of context, chat generates at"

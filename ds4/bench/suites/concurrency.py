@@ -1,12 +1,24 @@
 """What several callers at once get, and whether the server shares itself or queues them."""
 
-from collections.abc import Sequence
+import statistics
+from collections.abc import Callable, Sequence
 
 from ds4.bench.client.exchange import TimedReply
-from ds4.bench.figures import median, number, show
+from ds4.bench.figures import number, show
 from ds4.bench.harness.bench import Bench
 from ds4.bench.report import Finding, Measure, Row, Section, Series
-from ds4.bench.suites.tables import NO_FIGURES, headline, log_chart, points, series
+from ds4.bench.suites.tables import (
+    Figure,
+    caption,
+    headline,
+    inflation,
+    left_out,
+    log_chart,
+    middle,
+    points,
+    series,
+    table_row,
+)
 
 _CALLERS = Measure(key="callers", label="Callers", unit="count")
 _TOTAL = Measure(key="total_rate", label="Total", unit="tok/s", better="higher")
@@ -38,8 +50,8 @@ def served_together(wave: Sequence[TimedReply]) -> int | None:
 
 def run(bench: Bench) -> Section:
     rows = [_measure(bench, callers) for callers in bench.plan.callers]
-    totals = points(rows, _CALLERS, _TOTAL)
-    callers, total = totals[-1] if totals else (0, None)
+    gain = caption(_gain(points(rows, _CALLERS, _TOTAL)), left_out(rows, _TOTAL, _EACH))
+    busiest = next((row for row in reversed(rows) if row.values[_TOTAL.key]), rows[0])
     verdict, queues = _verdict(rows)
 
     def lines(solid: Measure, dashed: Measure) -> list[Series]:
@@ -54,10 +66,15 @@ def run(bench: Bench) -> Section:
         measures=[_TOTAL, _EACH, _WALL, _LATEST, _TOGETHER],
         rows=rows,
         charts=[
-            log_chart("Total and per-caller rate", _gain(totals), "callers", *lines(_TOTAL, _EACH)),
-            log_chart("Wall time", verdict, "callers", *lines(_WALL, _LATEST)),
+            log_chart("Total and per-caller rate", gain, "callers", *lines(_TOTAL, _EACH)),
+            log_chart(
+                "Wall time",
+                caption(verdict, left_out(rows, _WALL)),
+                "callers",
+                *lines(_WALL, _LATEST),
+            ),
         ],
-        headlines=headline(_TOTAL, total, f"{callers:.0f} at once"),
+        headlines=headline(_TOTAL, busiest, f"{busiest.label} at once"),
         findings=[Finding(code="queues", text=verdict)] if queues else [],
     )
 
@@ -70,21 +87,28 @@ def _measure(bench: Bench, callers: int) -> Row:
         # A wave that lost a caller put a lighter load on the server than its row would claim.
         if len(wave := bench.fresh(*prompts)) == callers:
             waves.append(wave)
-    replies = [reply for wave in waves for reply in wave]
+
+    def timed(measure: Callable[[Sequence[TimedReply]], float]) -> Figure:
+        return middle(Figure(measure(wave), inflation(wave)) for wave in waves)
+
     values = {
-        _CALLERS.key: callers,
-        _TOTAL.key: median(map(total_rate, waves)),
-        _EACH.key: median(reply.completion_tokens / reply.total_seconds for reply in replies),
-        _WALL.key: median(map(wall_seconds, waves)),
-        _LATEST.key: median(max(reply.first_token_seconds for reply in wave) for wave in waves),
-        _TOGETHER.key: median(map(served_together, waves)),
+        _CALLERS.key: Figure(callers),
+        _TOTAL.key: timed(total_rate),
+        _EACH.key: timed(_caller_rate),
+        _WALL.key: timed(wall_seconds),
+        _LATEST.key: middle(Figure(max(r.first_token_seconds for r in wave)) for wave in waves),
+        _TOGETHER.key: middle(Figure(served_together(wave)) for wave in waves),
     }
-    return Row(label=str(callers), values=values)
+    return table_row(str(callers), values)
+
+
+def _caller_rate(wave: Sequence[TimedReply]) -> float:
+    return statistics.median(reply.completion_tokens / reply.total_seconds for reply in wave)
 
 
 def _gain(totals: list[tuple[float, float]]) -> str:
     if not totals:
-        return NO_FIGURES
+        return ""
     (fewest, base), (most, total) = totals[0], totals[-1]
     sentence = f"With {most:.0f} at once the server makes {show(total, 'tok/s')} in all"
     if most == fewest or not base:
@@ -97,8 +121,9 @@ def _verdict(rows: list[Row]) -> tuple[str, bool]:
     callers, together = (points(rows, _CALLERS, _TOGETHER) or [(0, 0)])[-1]
     if callers < 2:
         return "Too few replies could be timed to tell whether the server shares or queues.", False
-    wall = f"The last one finished after {show(dict(points(rows, _CALLERS, _WALL))[callers], 's')}."
+    seconds = dict(points(rows, _CALLERS, _WALL)).get(callers)
+    wall = f" The last one finished after {show(seconds, 's')}." if seconds else ""
     if together < 2:
-        return f"The server queues: it answered {callers:.0f} callers one at a time. {wall}", True
+        return f"The server queues: it answered {callers:.0f} callers one at a time.{wall}", True
     served = f"it streamed to {together:.0f} of {callers:.0f} callers at once"
-    return f"The server shares: {served}. {wall}", False
+    return f"The server shares: {served}.{wall}", False

@@ -8,11 +8,13 @@ from ds4.bench.suites.tables import (
     FIRST_TOKEN,
     PREFILL,
     PROMPT,
+    caption,
     headline,
+    left_out,
     log_chart,
     medians,
-    points,
     series,
+    table_row,
     trend,
     variant,
     variants,
@@ -27,7 +29,9 @@ def run(bench: Bench) -> Section:
     first = series(rows, PROMPT, FIRST_TOKEN)
     decode = series(rows, PROMPT, DECODE, "right", dashed=True)
     prefill = series(rows, PROMPT, PREFILL)
-    trends = f"{trend('The first token', first)} {trend('Decode', decode)}"
+    trends = caption(
+        trend("The first token", first), trend("Decode", decode), left_out(rows, DECODE)
+    )
     return Section(
         suite="length",
         title="Prompt length",
@@ -38,7 +42,7 @@ def run(bench: Bench) -> Section:
         rows=rows,
         charts=[
             log_chart("First token and decode rate", trends, "prompt tokens", first, decode),
-            log_chart("Prefill rate", trend("Prefill", prefill), "prompt tokens", prefill),
+            log_chart("Prefill rate", caption(trend("Prefill", prefill)), "prompt tokens", prefill),
         ],
         headlines=_headlines(rows),
     )
@@ -52,14 +56,15 @@ def _measure(bench: Bench, tokens: int) -> Row:
         fresh += bench.fresh(prompt)
     again = bench.send(prompt, "warmed") if fresh else None
     warmed = medians([again] if again else [], *_WARMED)
-    return Row(label=f"{tokens:,}", values=medians(fresh, *_FRESH) | variants(warmed, "warmed"))
+    return table_row(f"{tokens:,}", medians(fresh, *_FRESH) | variants(warmed, "warmed"))
 
 
 def _headlines(rows: list[Row]) -> list[Headline]:
     found = []
     # A short prompt's prefill is mostly overhead, so that figure comes from the longest.
     for measure, position in ((DECODE, 0), (FIRST_TOKEN, 0), (PREFILL, -1)):
-        if known := points(rows, PROMPT, measure):
-            tokens, value = known[position]
-            found += headline(measure, value, f"{tokens:,.0f}-token prompt")
+        known = [row for row in rows if row.values[measure.key] is not None]
+        if known := [row for row in known if measure.key not in row.marks] or known:
+            row = known[position]
+            found += headline(measure, row, f"{row.values[PROMPT.key]:,.0f}-token prompt")
     return found

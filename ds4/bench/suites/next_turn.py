@@ -1,4 +1,4 @@
-"""How soon a conversation's second turn starts, and how much of it the server had cached."""
+"""How soon a conversation's second turn starts, against the same turn with nothing cached."""
 
 import time
 from dataclasses import replace
@@ -6,18 +6,22 @@ from dataclasses import replace
 from ds4.bench.client.exchange import Prompt, TimedReply, user
 from ds4.bench.figures import show
 from ds4.bench.harness.bench import Bench
-from ds4.bench.report import Row, Section, Unit
+from ds4.bench.report import Measure, Row, Section
 from ds4.bench.suites.tables import (
     CACHED,
+    COMPUTED,
     FIRST_TOKEN,
-    NO_FIGURES,
+    NO_CACHE_COUNTS,
     PROMPT,
     bar_chart,
+    caption,
+    headline,
     medians,
+    table_row,
 )
 
 _QUESTION = "Sum up these notes in one paragraph."
-_MEASURES = (FIRST_TOKEN, PROMPT, CACHED)
+_MEASURES = (FIRST_TOKEN, PROMPT, CACHED, COMPUTED)
 
 
 def follow_up(prompt: Prompt, reply: TimedReply) -> Prompt:
@@ -31,6 +35,7 @@ def follow_up(prompt: Prompt, reply: TimedReply) -> Prompt:
 def run(bench: Bench) -> Section:
     pause = bench.plan.pause_seconds
     openings: list[TimedReply] = []
+    colds: list[TimedReply] = []
     seconds: dict[float, list[TimedReply]] = {0: [], pause: []}
     for _ in range(bench.plan.repeats):
         for wait, replies in seconds.items():
@@ -40,25 +45,36 @@ def run(bench: Bench) -> Section:
                 time.sleep(wait)
                 if reply := bench.send(follow_up(*opened), "warmed"):
                     replies.append(reply)
+        if opened:
+            bench.announce("next turn: cold")
+            colds += _cold(bench, *opened)
     rows = [
-        Row(label="first turn", values=medians(openings, *_MEASURES)),
-        Row(label="next, at once", values=medians(seconds[0], *_MEASURES)),
-        Row(label="next, after a pause", values=medians(seconds[pause], *_MEASURES)),
+        table_row("first turn", medians(openings, *_MEASURES)),
+        table_row("next, cold", medians(colds, *_MEASURES)),
+        table_row("next, at once", medians(seconds[0], *_MEASURES)),
+        table_row("next, after a pause", medians(seconds[pause], *_MEASURES)),
     ]
+    waits = _by_timing("The next turn starts in", rows, FIRST_TOKEN)
+    work = _by_timing("The next turn computes", rows, COMPUTED)
+    cold = rows[1].values[FIRST_TOKEN.key]
+    detail = f"after a {pause:g} s pause" + (f"; {show(cold, 's')} cold" if cold else "")
     cut = any(reply.finish_reason == "length" for reply in openings)
     return Section(
         suite="next-turn",
         title="Next turn",
         method=f"A unique conversation gets a second message at once, and another gets it after"
-        f" {pause:g} s. Second turns are warmed by design."
-        + (" Not every first answer ended before its token limit." if cut else ""),
+        f" {pause:g} s. The cold turn is as long, and opens with text that the server has not"
+        " seen." + (" Not every first answer ended before its token limit." if cut else ""),
         row_title="Turn",
         measures=list(_MEASURES),
         rows=rows,
         charts=[
-            bar_chart("First token", _waits(rows), rows, FIRST_TOKEN),
-            bar_chart("Cached tokens", _reuse(rows), rows, PROMPT, CACHED),
+            bar_chart("First token", caption(waits), rows, FIRST_TOKEN),
+            bar_chart(
+                "Cached tokens", caption(work or (waits and NO_CACHE_COUNTS)), rows, PROMPT, CACHED
+            ),
         ],
+        headlines=headline(FIRST_TOKEN, rows[-1], detail, "Next turn"),
     )
 
 
@@ -80,22 +96,15 @@ def _open(bench: Bench) -> tuple[Prompt, TimedReply] | None:
     return None
 
 
-def _waits(rows: list[Row]) -> str:
-    first, *waits = (row.values[FIRST_TOKEN.key] for row in rows)
-    if not (text := _by_timing(waits, "s")):
-        return NO_FIGURES
-    return f"The next turn starts in {text}. The first turn took {show(first, 's')}."
+def _cold(bench: Bench, prompt: Prompt, reply: TimedReply) -> list[TimedReply]:
+    """The next turn of a conversation as long, with the same answer, that no cache has seen."""
+    unseen = bench.chat(bench.plan.conversation_tokens, 0, think=prompt.think, question=_QUESTION)
+    return bench.fresh(follow_up(replace(prompt, content=unseen.content), reply), any_drafts=True)
 
 
-def _reuse(rows: list[Row]) -> str:
-    counts = [(row.values[PROMPT.key], row.values[CACHED.key]) for row in rows[1:]]
-    left = [None if total is None or cached is None else total - cached for total, cached in counts]
-    if text := _by_timing(left, "tokens"):
-        return f"The next turn prefills {text}."
-    answered = any(total for total, _ in counts)
-    return "The server does not report cached tokens." if answered else NO_FIGURES
-
-
-def _by_timing(values: list[float | None], unit: Unit) -> str:
-    pairs = zip(values, ("when sent at once", "after a pause"), strict=True)
-    return " and ".join(f"{show(value, unit)} {when}" for value, when in pairs if value is not None)
+def _by_timing(lead: str, rows: list[Row], measure: Measure) -> str:
+    cold, *warm = (row.values[measure.key] for row in rows[1:])
+    pairs = zip(warm, ("when sent at once", "after a pause"), strict=True)
+    parts = [f"{show(value, measure.unit)} {when}" for value, when in pairs if value is not None]
+    against = "" if cold is None else f", against {show(cold, measure.unit)} cold"
+    return f"{lead} {' and '.join(parts)}{against}." if parts else ""

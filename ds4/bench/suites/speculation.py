@@ -8,9 +8,14 @@ from ds4.bench.suites import tasks
 from ds4.bench.suites.tables import (
     DECODE,
     GENERATED,
-    NO_FIGURES,
+    Figure,
     bar_chart,
+    caption,
+    inflation,
+    left_out,
     medians,
+    middle,
+    table_row,
     variant,
     variants,
 )
@@ -22,6 +27,9 @@ _WARMED = [variant(measure, "warmed") for measure in (DECODE, _DRAFTED)]
 
 def run(bench: Bench) -> Section:
     rows = [_measure(bench, task) for task in _TASKS]
+    rates, shares = (DECODE, _WARMED[0]), (_DRAFTED, _WARMED[1])
+    speeds = caption(_against_prose(rows), left_out(rows, *rates))
+    drafts = caption(_most_drafted(rows), left_out(rows, *shares))
     return Section(
         suite="speculation",
         title="Speculation",
@@ -31,10 +39,8 @@ def run(bench: Bench) -> Section:
         measures=[GENERATED, DECODE, _DRAFTED, *_WARMED],
         rows=rows,
         charts=[
-            bar_chart("Decode by task", _against_prose(rows), rows, DECODE, _WARMED[0]),
-            bar_chart(
-                "Tokens that came from drafts", _most_drafted(rows), rows, _DRAFTED, _WARMED[1]
-            ),
+            bar_chart("Decode by task", speeds, rows, *rates),
+            bar_chart("Tokens that came from drafts", drafts, rows, *shares),
         ],
     )
 
@@ -44,31 +50,43 @@ def _measure(bench: Bench, task: str) -> Row:
     firsts: list[TimedReply] = []
     repeats: list[TimedReply] = []
     for _ in range(bench.plan.repeats):
-        prompt = Prompt(user(_TASKS[task]()), 2 * bench.plan.reply_tokens, ignore_eos=False)
+        prompt = Prompt(
+            user(_TASKS[task](bench.seed())), 2 * bench.plan.reply_tokens, ignore_eos=False
+        )
         firsts += bench.fresh(prompt)
         if again := bench.send(prompt, "warmed"):
             repeats.append(again)
-    warmed = variants(medians(repeats, DECODE, _DRAFTED), "warmed")
-    return Row(label=task, values=medians(firsts, GENERATED, DECODE, _DRAFTED) | warmed)
+    warmed = variants(_figures(repeats), "warmed")
+    return table_row(task, medians(firsts, GENERATED) | _figures(firsts) | warmed)
+
+
+def _figures(replies: list[TimedReply]) -> dict[str, Figure]:
+    """A loop inflates the share of drafts as it does the rate."""
+    figures = medians(replies, DECODE, drafts_count=True)
+    shares = (Figure(r.drafted_percent, inflation([r], drafts_count=True)) for r in replies)
+    return figures | {_DRAFTED.key: middle(shares)}
 
 
 def _against_prose(rows: list[Row]) -> str:
-    prose = rows[0].values[DECODE.key]
+    prose = rows[0].sound(DECODE.key)
     if not prose:
-        return NO_FIGURES
+        return ""
     others = [
         f", the {row.label} at {number(rate / prose)} times that"
         for row in rows[1:]
-        if (rate := row.values[DECODE.key])
+        if (rate := row.sound(DECODE.key))
     ]
     return f"On a first request, prose decodes at {show(prose, 'tok/s')}{''.join(others)}."
 
 
 def _most_drafted(rows: list[Row]) -> str:
-    shares = [(share, row.label) for row in rows if (share := row.values[_DRAFTED.key]) is not None]
+    shares = [(share, row.label) for row in rows if (share := row.sound(_DRAFTED.key)) is not None]
+    marked = any(_DRAFTED.key in row.marks for row in rows)
     if not shares:
-        return "The server reported no drafts for any first request."
+        return "" if marked else "The server reported no drafts for any first request."
     share, task = max(shares)
     if not share:
-        return "No draft was accepted in a first request."
+        return "" if marked else "No draft was accepted in a first request."
+    if marked:
+        return f"Drafts give {show(share, '%')} of a first request's tokens for the {task}."
     return f"Drafts do most for the {task}: {show(share, '%')} of a first request's tokens."

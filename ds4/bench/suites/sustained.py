@@ -3,13 +3,15 @@
 from ds4.bench.client.process import Sample, sampling
 from ds4.bench.figures import median, show
 from ds4.bench.harness.bench import Bench
-from ds4.bench.report import Chart, Measure, Row, Section, Series
+from ds4.bench.report import Chart, Measure, Section, Series
 from ds4.bench.suites.tables import (
     DECODE,
     GENERATED,
     TOTAL,
+    Figure,
     headline,
     medians,
+    table_row,
 )
 
 # Each key is the attribute of Sample that holds the figure.
@@ -26,14 +28,15 @@ def run(bench: Bench) -> Section:
         replies = bench.fresh(prompt)
     cpu, memory, gpu = (_line(samples if replies else [], m) for m in (_CPU, _MEMORY, _GPU))
     values = medians(replies, GENERATED, TOTAL, DECODE) | {
-        _CPU.key: median(y for _, y in cpu.points),
-        _MEMORY.key: _peak(memory),
-        _GPU.key: _peak(gpu),
+        _CPU.key: Figure(median(y for _, y in cpu.points)),
+        _MEMORY.key: Figure(_peak(memory)),
+        _GPU.key: Figure(_peak(gpu)),
     }
+    row = table_row("one reply", values)
     charts = []
     if cpu.points:
         sentence = (
-            f"The server uses {show(values[_CPU.key], '%')} of a core at the median, and"
+            f"The server uses {show(row.values[_CPU.key], '%')} of a core at the median, and"
             f" {show(_peak(cpu), '%')} at the most."
         )
         charts.append(Chart(title="CPU", sentence=sentence, x_label="seconds", series=[cpu]))
@@ -54,9 +57,9 @@ def run(bench: Bench) -> Section:
         method=method,
         row_title="Run",
         measures=[GENERATED, TOTAL, DECODE, _CPU, _MEMORY, _GPU],
-        rows=[Row(label="one reply", values=values)],
+        rows=[row],
         charts=charts,
-        headlines=headline(_MEMORY, _peak(memory), "peak in a long reply"),
+        headlines=headline(_MEMORY, row, "peak in a long reply"),
     )
 
 

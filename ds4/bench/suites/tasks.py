@@ -1,5 +1,6 @@
 """Unique requests whose answers repeat their prompts to different degrees."""
 
+import itertools
 import random
 
 from ds4.bench import prose
@@ -18,35 +19,44 @@ _FUNCTIONS = (
 )
 
 
-def story() -> str:
-    return f"{prose.passage(0)} {prose.story_request()}"
+def story(seed: int | None = None) -> str:
+    return f"{prose.passage(0, seed)} {prose.story_request(seed)}"
 
 
-def _code() -> str:
-    functions = []
-    for pattern, verb in zip(random.sample(_FUNCTIONS, 4), random.sample(_VERBS, 4), strict=True):
-        a, b = random.sample(_NAMES, 2)
-        n, m = random.sample(range(2, 100), 2)
-        functions.append(pattern.format(verb=verb, a=a, b=b, n=n, m=m))
-    return "\n\n".join(functions)
+def code(functions: int, seed: int | None = None) -> str:
+    """A Python file of that many short functions."""
+    chance = random.Random(seed)
+    patterns = itertools.cycle(chance.sample(_FUNCTIONS, len(_FUNCTIONS)))
+    verbs = itertools.cycle(chance.sample(_VERBS, len(_VERBS)))
+    written = []
+    for _ in range(functions):
+        a, b = chance.sample(_NAMES, 2)
+        n, m = chance.sample(range(2, 100), 2)
+        written.append(next(patterns).format(verb=next(verbs), a=a, b=b, n=n, m=m))
+    return "\n\n".join(written)
 
 
-def code_edit() -> str:
+def numbered(text: str) -> str:
+    """A file as a coding agent reads it."""
+    return "\n".join(f"{n}\t{line}" for n, line in enumerate(text.splitlines(), 1))
+
+
+def code_edit(seed: int | None = None) -> str:
     return (
-        f"{prose.passage(0)} Here is a Python file.\n\n```python\n{_code()}\n```\n\n"
-        "Rewrite the whole file with the variable `total` renamed to `result`."
+        f"{prose.passage(0, seed)} Here is a Python file.\n\n```python\n{code(4, seed)}\n```"
+        "\n\nRewrite the whole file with the variable `total` renamed to `result`."
     )
 
 
-def numbered_edit() -> str:
+def numbered_edit(seed: int | None = None) -> str:
     """The file comes as a coding agent reads it, and is to be written back without the numbers."""
-    listing = "\n".join(f"{n}\t{line}" for n, line in enumerate(_code().splitlines(), 1))
+    listing = numbered(code(4, seed))
     return (
-        f"{prose.passage(0)} Here is a Python file.\n\n```python\n{listing}\n```\n\n"
+        f"{prose.passage(0, seed)} Here is a Python file.\n\n```python\n{listing}\n```\n\n"
         "Rewrite the whole file without line numbers, and with the variable `total` renamed to "
         "`result`."
     )
 
 
-def summary() -> str:
-    return f"{prose.passage(1200)}\n\nSum up these notes in one paragraph."
+def summary(seed: int | None = None) -> str:
+    return f"{prose.passage(1200, seed)}\n\nSum up these notes in one paragraph."

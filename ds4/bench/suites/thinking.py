@@ -10,10 +10,12 @@ from ds4.bench.suites.tables import (
     DECODE,
     FIRST_TOKEN,
     GENERATED,
-    NO_FIGURES,
     TOTAL,
+    caption,
+    left_out,
     medians,
     series,
+    table_row,
 )
 
 _QUESTION = "A train leaves at 9:40 and arrives at 13:05. How many minutes does the trip take?"
@@ -24,49 +26,48 @@ def run(bench: Bench) -> Section:
     on: list[TimedReply] = []
     off: list[TimedReply] = []
     limit = bench.plan.thinking_tokens
-    for _ in range(bench.plan.repeats):
-        for think, replies in ((True, on), (False, off)):
-            bench.announce(f"thinking: {'on' if think else 'off'}")
-            prompt = bench.chat(0, limit, think=think, question=_QUESTION)
-            replies += bench.fresh(replace(prompt, ignore_eos=False))
-    rows = [
-        Row(label="on", values=medians(on, *_MEASURES)),
-        Row(label="off", values=medians(off, *_MEASURES)),
-    ]
-    findings = _idle_switch(on, off)
-    sentence = _cost(*rows) if on and off else NO_FIGURES
-    if any(reply.finish_reason == "length" for reply in on + off):
-        sentence += f" Not every reply had ended at the limit of {limit:,} tokens."
-    return Section(
+    section = Section(
         suite="thinking",
         title="Thinking",
         method="The same question after a unique number, answered to its natural end.",
         row_title="Thinking",
         measures=list(_MEASURES),
-        rows=rows,
-        charts=[
-            Chart(
-                title="Time and tokens",
-                sentence=sentence,
-                categories=["thinking on", "thinking off"],
-                series=[series(rows, None, TOTAL), series(rows, None, GENERATED, "right")],
-            )
-        ],
-        findings=findings,
+        rows=[],
+        charts=[],
     )
+    for _ in range(bench.plan.repeats):
+        for think, replies in ((True, on), (False, off)):
+            bench.announce(f"thinking: {'on' if think else 'off'}")
+            prompt = bench.chat(0, limit, think=think, question=_QUESTION)
+            replies += bench.fresh(replace(prompt, ignore_eos=False))
+    thought = {any(reply.thought for reply in replies) for replies in (on, off)}
+    if on and off and thought == {False}:
+        about = "Left out: the model showed no reasoning, with thinking on or off."
+        return section.model_copy(update={"about": about})
+    if on and off and thought == {True}:
+        text = "The thinking switch changed nothing: the model reasoned both times."
+        about = "Left out: the model's thinking could not be switched off."
+        finding = Finding(code="idle-switch", text=text)
+        return section.model_copy(update={"about": about, "findings": [finding]})
+
+    rows = [table_row("on", medians(on, *_MEASURES)), table_row("off", medians(off, *_MEASURES))]
+    cut = any(reply.finish_reason == "length" for reply in on + off)
+    chart = Chart(
+        title="Time and tokens",
+        sentence=caption(
+            _cost(*rows) if on and off else "",
+            f"Not every reply had ended at the limit of {limit:,} tokens." if cut else "",
+            left_out(rows, TOTAL),
+        ),
+        categories=["thinking on", "thinking off"],
+        series=[series(rows, None, TOTAL), series(rows, None, GENERATED, "right")],
+    )
+    return section.model_copy(update={"rows": rows, "charts": [chart]})
 
 
 def _cost(on: Row, off: Row) -> str:
     def spent(row: Row) -> str:
-        return f"{show(row.values[TOTAL.key], 's')} for {show(row.values[GENERATED.key], 'tokens')}"
+        seconds, tokens = row.sound(TOTAL.key), show(row.values[GENERATED.key], "tokens")
+        return f"{show(seconds, 's')} for {tokens}" if seconds else tokens
 
     return f"The reply takes {spent(on)} with thinking on, and {spent(off)} with it off."
-
-
-def _idle_switch(on: list[TimedReply], off: list[TimedReply]) -> list[Finding]:
-    thought_on, thought_off = (any(reply.thought for reply in each) for each in (on, off))
-    if not on or not off or thought_on != thought_off:
-        return []
-    cause = "reasoned both times" if thought_on else "showed no reasoning either time"
-    text = f"The thinking switch changed nothing: the model {cause}."
-    return [Finding(code="idle-switch", text=text)]
