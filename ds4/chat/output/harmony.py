@@ -91,7 +91,8 @@ class HarmonyReader(Reader):
         prose = Prose(self._scanner, self._builder.add_text, before)
         markers = markers_with(self._controls, _BOUNDARIES | _STRAYS)
         while marker := (yield from prose.next_marker(markers)):
-            if (yield from prose.quotes(marker)) or (yield from self._is_mentioned(prose)):
+            quoted = yield from prose.quotes(marker, opens_call=marker == _CHANNEL)
+            if quoted or (yield from self._is_mentioned(prose)):
                 prose.write(marker)
             elif marker in _BOUNDARIES or marker in self._controls.new_turn:
                 self.new_turn = (final and marker == _END) or marker not in _BOUNDARIES

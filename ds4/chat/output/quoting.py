@@ -1,7 +1,8 @@
 """The one rule for quoting: a marker that stands in Markdown code is only text.
 
 Code is a fence, or a span between backticks. A stray backtick opens no code, so in case of doubt
-the reader looks ahead to see whether the code is closed.
+the reader looks ahead to see whether the code is closed. A call is also quoted by a block quote, an
+indented block, quotation marks or an HTML code tag.
 """
 
 import re
@@ -11,6 +12,8 @@ from ds4.chat.output.scanner import Markers, Reading, Scanner, Sink
 
 _PIECE = re.compile(r"[`~\n]|[^`~\n]+")
 _LANGUAGE = re.compile(r"[\w+#.-]*\s*")
+_QUOTING_LINE = re.compile(r" {0,3}>")
+_QUOTING_LEAD = re.compile(r"""(?:\n\n(?: {4,}|\t+)|(?<!\S)["'“‘«] ?|<(?:code|pre)>\s?)\Z""")
 _FENCE_LENGTH = 3
 _LONGEST_QUOTED_THOUGHT_END = 4096
 """How many characters a fence may go on after a thought's closing marker, and still quote it."""
@@ -31,6 +34,9 @@ class _Code:
         self.holds_marker = False
         """The code quotes a call, so a blank line in that call does not end it."""
         self.recent = ""
+        self.line_start = ""
+        self.in_quotation = False
+        """This paragraph has quoted a call in another way than as code."""
         self._run = ""
         self._line_is_blank = self._opened_line = True
         self._first_line = ""
@@ -85,6 +91,7 @@ class _Code:
     def _add(self, text: str) -> None:
         self.recent = (self.recent + text)[-_MEMORY:]
         self._first_line = (self._first_line + text)[:_MEMORY]
+        self.line_start = (self.line_start + text)[:_MEMORY]
         if not text.isspace():
             self._line_is_blank = self.is_empty = False
 
@@ -93,7 +100,8 @@ class _Code:
             self.is_fence = self._opened_line or bool(_LANGUAGE.fullmatch(self._first_line))
         elif self.delimiter and self._line_is_blank and not (self.is_fence or self.holds_marker):
             self.close()
-        self.on_first_line, self._line_is_blank = False, True
+        self.in_quotation &= not self._line_is_blank
+        self.on_first_line, self._line_is_blank, self.line_start = False, True, ""
         self.recent = self.recent[1 - _MEMORY :] + "\n"
 
 
@@ -119,7 +127,7 @@ class Prose:
         self._code.settle(marker[0] if marker else "\n")
         return marker
 
-    def quotes(self, marker: str) -> Reading[bool]:
+    def quotes(self, marker: str, *, opens_call: bool = False) -> Reading[bool]:
         """Whether the marker just read is quoted.
 
         Running a call by mistake is worse than showing one. So a fence quotes even if it is never
@@ -133,7 +141,10 @@ class Prose:
             if not (yield from scanner.look(self._closes(marker))) and not scanner.cut:
                 code.close()
         code.holds_marker = bool(code.delimiter)
-        return code.holds_marker
+        if opens_call and not code.holds_marker:
+            is_set_off = _QUOTING_LINE.match(code.line_start) or _QUOTING_LEAD.search(code.recent)
+            code.in_quotation |= is_set_off is not None
+        return code.holds_marker or code.in_quotation
 
     def quotes_thought_end(self, marker: str, *, may_wait: bool) -> Reading[bool]:
         """Whether the marker just read, which would end a thought, is quoted.

@@ -138,7 +138,7 @@ class Reader:
         prose, shown = Prose(scanner, self._add_text, before), set[str]()
         # `shown` holds the closing markers whose opener was shown as text, so that they are too.
         while not self.thinking and (marker := (yield from prose.next_marker(markers))):
-            if (yield from prose.quotes(marker)):
+            if (yield from prose.quotes(marker, opens_call=marker in openers)):
                 prose.write(marker)
             elif marker in openers:
                 if not (yield from self._read_calls(marker, prose)):

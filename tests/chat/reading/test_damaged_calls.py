@@ -180,3 +180,18 @@ def test_a_reply_that_is_only_a_json_call_of_an_offered_tool_is_a_call(name, wra
     assert outcome(reader(name)(text)) == ("", [LS])
     other = text.replace("run", "walk")
     assert outcome(reader(name)(other)) == (other, [])
+
+
+@pytest.mark.parametrize(
+    ("body", "cmd"),
+    [
+        ("<cmd>ls</cmd>\n<n>3</n>", "ls"),
+        ("<parameter=cmd>\nls\n</cmd>\n<parameter=n>\n3\n</n>", "ls"),
+        ("<parameter=cmd>ls</cmd>\n<parameter=n>3</parameter>", "ls"),
+        ("<parameter=cmd>\na</cmd>\n</parameter>\n<parameter=n>3</parameter>", "a</cmd>"),
+        ("<parameter=cmd>\n<cmd>a</cmd>\n<parameter=n>\n3\n</parameter>", "<cmd>a</cmd>"),
+    ],
+)
+def test_a_value_may_be_closed_with_its_own_key(body, cmd):
+    text = f"<tool_call>\n<function=run>\n{body}\n</function>\n</tool_call>"
+    assert outcome(reader("qwen3.5")(text)) == ("", [{"cmd": cmd, "n": 3}])

@@ -42,6 +42,15 @@ def test_a_call_in_code_amid_prose_is_text(name):
     ):
         text = frame.format(quoted)
         assert outcome(reader(name)(text)) == (text, [])
+    for frame in (
+        "You wrote:\n> {}\nI will not run it.",
+        "For example:\n\n    {}\n\nI will not run it.",
+        'I could send "{}", but will not.',
+        "I could send “{}”, but will not.",
+        "Use <code>{}</code> for that.",
+    ):
+        text = frame.format(quoted.partition("\n<|end|>")[0])  # Apriel's sample runs past its turn.
+        assert outcome(reader(name)(text)) == (text, [])
 
 
 @pytest.mark.parametrize("name", INLINE)
@@ -54,6 +63,9 @@ def test_a_call_after_code_or_a_stray_backtick_is_a_call(name):
         "It`s time.",
         "An escaped \\` here.",
         "Use `` for code.",
+        'You said "go", and 3 > 2:',
+        "> Go on.",
+        f'Not "{example}".\n\nBut:',
         f"Not `{example}`, but:",
         f"Not this:\n````\n{example}\n````",
     ):

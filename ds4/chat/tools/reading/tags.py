@@ -185,12 +185,19 @@ class TagReader:
         A value can hold whole arguments, as a file about tool calls does. Their tags pair up.
         """
         scanner, tags, nested, padded = self._scanner, self._tags, 0, self._padded
+        # Models also close a value as XML would, with its key. A value that opens one is XML.
+        key = self._used[-1]
+        named_close: tuple[str, ...] = (f"</{key}>",)
         while not value.ended and (sign := (yield from scanner.until(tags.signs, value.write))):
             start = scanner.offset - len(sign)
             scanner.seek(start)
             lead = (yield from scanner.accept(*tags.leads)) or ""
             before = scanner.offset
             tag = yield from accept_similar(scanner, tags.all_tags)
+            if tag is None and (yield from scanner.accept(*named_close)):
+                tag = tags.value_close
+            elif tag is None and (yield from scanner.look(scanner.accept(f"<{key}>", f"<{key} "))):
+                named_close = ()
             after, exact = scanner.offset, scanner.text(before) == tag
             if tag == tags.value_close:
                 value.write(lead.removesuffix(tags.padding))
