@@ -19,8 +19,9 @@ class MessageEncoder(Encoder):
     framing = NAMED_EVENTS
 
     def __init__(self, model: str) -> None:
+        self.id = new_id("msg_")
         self._message: Json = {
-            "id": new_id("msg_"),
+            "id": self.id,
             "type": "message",
             "role": "assistant",
             "model": model,

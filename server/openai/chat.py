@@ -27,7 +27,7 @@ class ChatCompletionEncoder(ChoicesEncoder):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    progress_piece: ClassVar[Json] = {"delta": {"role": "assistant", "content": None}}
+    progress_piece: ClassVar[Json] = {"delta": {"content": None}}
 
     def __init__(self, model: str, body: ChatBody) -> None:
         super().__init__(model, body)

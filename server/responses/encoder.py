@@ -48,8 +48,9 @@ class ResponseEncoder(Encoder):
         remember: Callable[[Json], None],
     ) -> None:
         """`remember` gets the finished response before the client does."""
+        self.id = new_id("resp_")
         self._response: Json = {
-            "id": new_id("resp_"),
+            "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
             "model": model,

@@ -3,7 +3,15 @@
 import pytest
 
 from ds4.service.events import Output
-from tests.server.deployment import ANSWER, HELLO, assert_refused, deploy, held
+from tests.server.deployment import (
+    ANSWER,
+    BODIES,
+    HELLO,
+    assert_refused,
+    deploy,
+    held,
+    parse_frames,
+)
 from tests.support.script import Script
 
 CONTROL = "/v1/chat/completions/control"
@@ -53,3 +61,27 @@ def test_a_stream_that_asks_gets_progress(ponderer, path):
     assert done[0] == reports[0]["cache"] == timings["cache_n"]
     assert done[-1] == reports[0]["total"] == timings["cache_n"] + timings["prompt_n"]
     assert not any("prompt_progress" in frame for frame in ponderer.frames(path, **body))
+
+
+def test_progress_leaves_the_sdks_message_whole(ponderer):
+    fields = {"messages": [{"role": "user", "content": "Long " * 40}], "reasoning_effort": "none"}
+    stream = ponderer.openai.chat.completions.stream
+    with stream(model="any", **fields, extra_body={"return_progress": True}) as events:
+        message = events.get_final_completion().choices[0].message
+    assert (message.role, message.content) == ("assistant", ANSWER)
+
+
+@pytest.mark.parametrize(
+    ("path", "key"), [("/v1/messages", "message"), ("/v1/responses", "response")]
+)
+def test_answer_now_works_on_the_other_apis(ponderer, path, key):
+    body = BODIES[path] | {"stream": True, "thinking": {"type": "adaptive"}}
+    with (
+        held(ponderer, Output, after=2) as (_, released),
+        ponderer.http.stream("POST", path, json=body) as response,
+    ):
+        frames = (frame for line in response.iter_lines() for frame in parse_frames(line))
+        assert ponderer.post(CONTROL, id=next(frames)[key]["id"], action="reasoning_end")["success"]
+        released.set()
+        rest = str(list(frames))
+    assert "landlubber" in rest
