@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from ds4.chat.conversation import Image, Message, Tool, ToolCall, omitted
 from ds4.server.common.content import AS_TEXT_PART, PARTS, Content, Part, shown_in, text_of
-from ds4.server.common.shapes import Many, Name, Shape, by_type
+from ds4.server.common.shapes import Many, Name, Shape, by_type, refuse
 from ds4.server.http.wire import Json, dump
 
 # A history that began with Anthropic's own models holds these, from work done on its servers.
@@ -34,6 +34,13 @@ class ToolDefinition(Shape):
     description: str = ""
     input_schema: Json
     strict: bool = False
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _is_the_clients_own(cls, given: object) -> object:
+        if given != "custom":
+            raise refuse((), f"the built-in tool {given!r:.80} is not supported by this server")
+        return given
 
     def tool(self) -> Tool:
         return Tool(self.name, self.description, self.input_schema, self.strict)

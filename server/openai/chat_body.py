@@ -20,6 +20,13 @@ class Typed(Shape):
 
     type: Literal["function", "custom"] = "function"
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_the_other(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        return data | {"function" if data.get("type") == "custom" else "custom": None}
+
     @model_validator(mode="after")
     def _has_details(self) -> Self:
         self.require(self.type)

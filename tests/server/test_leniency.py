@@ -80,3 +80,14 @@ def test_ollamas_roles_have_any_case_and_its_old_samplers_are_ignored(talker):
     options = {"typical_p": 0.7, "tfs_z": 0.9, "mirostat": 1}
     reply = talker.post(OLLAMA_CHAT, messages=messages, options=options)
     assert reply["message"]["content"] == ANSWER
+
+
+def test_fields_that_release_1_ignored_are_still_harmless(talker):
+    tool = {"type": "function", "function": {"name": "f"}, "custom": {"examples": []}}
+    talker.post("/v1/chat/completions", tools=[tool], keep_alive=True)
+    talker.post("/api/chat", keep_alive="1d")
+
+
+def test_anthropics_built_in_tools_are_refused_as_such(talker):
+    response = talker.send("/v1/messages", tools=[{"type": "bash_20250124", "name": "bash"}])
+    assert "tools[0].type: the built-in tool 'bash_20250124' is not supported" in response.text

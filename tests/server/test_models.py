@@ -23,7 +23,7 @@ import pytest
 
 from ds4.cli.configuration import Configuration
 from ds4.cli.options import add_settings, new_parser
-from ds4.errors import ModelError, RequestError
+from ds4.errors import ModelError
 from ds4.model.library.catalogue import Catalogue
 from ds4.server.common.keep_alive import read_keep_alive
 from ds4.service.models import loader
@@ -343,9 +343,9 @@ def test_keep_alive_in_each_of_ollamas_spellings(spellings, seconds):
 
 
 @pytest.mark.parametrize("wrong", ["soon", "5 m", "5d", "m", "1h30", True, [5], "1" * 99])
-def test_a_wrong_keep_alive_is_refused(wrong):
-    with pytest.raises(RequestError, match="keep_alive"):
-        read_keep_alive(wrong)
+def test_a_wrong_keep_alive_is_ignored_with_a_warning(wrong, caplog):
+    assert read_keep_alive(wrong) is None
+    assert "keep_alive" in caplog.text
 
 
 def test_empty_requests_load_and_unload_and_keep_alive_sets_the_expiry(folder):
