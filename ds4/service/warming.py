@@ -27,7 +27,11 @@ def _end_of_typing(prompt: Prompt, chats: ChatFormat) -> int:
     """How many of the prompt's tokens come before the template's text after the last message."""
     if (chat := prompt.chat) and chat.messages:
         *earlier, last = chat.messages
-        longer = replace(chat, messages=(*earlier, replace(last, content=last.content + " x")))
+        # Images that follow the text move along as it grows.
+        end = len(last.content) or -1
+        images = tuple((at + 2 * (at == end), image) for at, image in last.images)
+        typed = replace(last, content=last.content + " x", images=images)
+        longer = replace(chat, messages=(*earlier, typed))
         with suppress(RequestError):
             return common_prefix(as_tokens(prompt.tokens), as_tokens(chats.prompt(longer).tokens))
     return len(prompt.tokens)

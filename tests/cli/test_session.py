@@ -184,3 +184,21 @@ def test_an_image_goes_with_the_next_message_and_stays(chat, vision_model, tmp_p
     first = json.loads((tmp_path / "chat.json").read_text())["messages"][0]
     assert first["content"][0]["image_url"]["url"] == data_url(data)
     assert "cannot see images" in chat(show, "one")[1].err
+
+
+def test_warming_includes_an_image_that_waits_for_its_message(vision_model, tmp_path):
+    (picture := tmp_path / "a.png").write_bytes(saved(noise(1)))
+    service = start(Settings(model=str(vision_model("qwen3_5").path), kernels="off"))
+
+    def typed():
+        yield f"/image {picture}"
+        session.warm("What is this?")
+        service.wait_until_idle()
+        warmed = service.status()
+        yield "What is this?"
+        assert warmed.encoded_images == 1
+        assert service.status().forwarded_tokens - warmed.forwarded_tokens < 20
+
+    with closing(LocalBackend(service, configured())) as backend:
+        session = Session(backend, Screen(), (), Generation(max_tokens=1))
+        session.run(typed())

@@ -191,3 +191,17 @@ def test_the_context_falls_to_what_fits_beside_the_tower(vision_model):
         server.settle()
         budget = server.service._engine._budget
         assert budget.sequence_bytes(after) <= budget.cache_bytes < budget.sequence_bytes(before)
+
+
+@pytest.mark.parametrize("image_first", [True, False])
+def test_a_warm_request_serves_whichever_side_of_the_text_the_image_is_on(seer, image_first):
+    def ask(text, max_tokens):
+        parts = [chat_part(file(40 + image_first)), {"type": "text", "text": text}]
+        messages = [user(*(parts if image_first else parts[::-1]))]
+        usage = seer.post(CHAT, messages=messages, max_tokens=max_tokens)["usage"]
+        return usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
+
+    ask("A long paste. " * 9, 0)
+    encoded = seer.service.status().encoded_images
+    assert ask("A long paste. " * 9 + "Why?", 1) < 25 + ROWS * (not image_first)
+    assert seer.service.status().encoded_images == encoded
