@@ -137,7 +137,7 @@ def test_a_learned_format_can_be_forced(name):
 
     assert not allows(model.encode("Sure")[0])
     format = prompt.plan.calls
-    one = format.open + format.write_call("get_weather", "city", "Oslo", "id") + format.close
+    one = format.open + format.write_call("get_weather", {"city": "Oslo"}, "id") + format.close
     text = format.section_open + one + format.separator + one + format.section_close
     for token in model.encode(text):
         assert allows(token), model.format.decode([token])

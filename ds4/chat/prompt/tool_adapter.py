@@ -1,7 +1,7 @@
 """Supplies what a template lacks for tools: their list, the calls, or a role for results."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ds4.chat.output.thinking import Thinker
@@ -57,7 +57,7 @@ class CallWriter:
 
     def write_calls(self, calls: Sequence[Entry]) -> str:
         format = self.format
-        bodies = [_call_body(format, call) for call in calls]
+        bodies = (format.write_call(**call["function"], id=call["id"]) for call in calls)
         closed = format.separator.join(format.open + body + format.close for body in bodies)
         return format.section_open + closed + format.section_close
 
@@ -131,17 +131,6 @@ class ToolAdapter:
 def can_write(format: CallFormat) -> bool:
     """Whether a `CallWriter` can write any arguments in this format."""
     return isinstance(format, ObjectCalls | HeadedCalls | PythonCalls)
-
-
-def _call_body(format: CallFormat, call: Entry) -> str:
-    def write(arguments: Mapping[str, object]) -> str:
-        if isinstance(format, PythonCalls):
-            return format.write_arguments(arguments)
-        return json.dumps(arguments, ensure_ascii=False)
-
-    sample = format.write_call(call["function"]["name"], "key", "value", call["id"])
-    before, _, after = sample.rpartition(write({"key": "value"}))
-    return before + write(call["function"]["arguments"]) + after
 
 
 def _appended(message: Entry, text: str, gap: str) -> Entry:

@@ -62,13 +62,13 @@ class CallFormat(ABC):
 
     def example(self, name: str, key: str, value: str, id: str) -> str:
         """A turn's calls as the template writes them: one, with one string argument."""
-        call = self.open + self.write_call(name, key, value, id) + self.close
+        call = self.open + self.write_call(name, {key: value}, id) + self.close
         return self.section_open + call + self.section_close
 
     @cached_property
     def escapes_strings(self) -> bool:
         """Whether a string argument is written with JSON's escapes."""
-        return "a\nb" not in self.write_call("", "", "a\nb", "")
+        return "a\nb" not in self.write_call("", {"": "a\nb"}, "")
 
     def between_strings(self, key: str) -> str:
         """What stands between a string argument and the value of the next, named `key`."""
@@ -119,7 +119,7 @@ class CallFormat(ABC):
         return grammar.rule(f"{start} {call} {more} {quote(self.section_close)}")
 
     @abstractmethod
-    def write_call(self, name: str, key: str, value: str, id: str) -> str:
+    def write_call(self, name: str, arguments: Mapping[str, object], id: str) -> str:
         """The text between `open` and `close`."""
 
     @abstractmethod

@@ -1,5 +1,6 @@
 """Gemma 4's format: like JSON, but with bare keys, and unescaped strings between two tokens."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -19,8 +20,8 @@ class GemmaCalls(CallFormat):
     def notation(self) -> Notation:
         return replace(super().notation, raw_quote=self.quote)
 
-    def write_call(self, name: str, key: str, value: str, id: str) -> str:
-        return f"call:{name}{self.notation.write({key: value})}"
+    def write_call(self, name: str, arguments: Mapping[str, object], id: str) -> str:
+        return f"call:{name}{self.write_arguments(arguments)}"
 
     def call_rule(self, grammar: Grammar, name: str, parameters: Schema) -> str:
         values = _Values(grammar, parameters, self.notation)

@@ -1,8 +1,7 @@
 """Formats that name the tool in a head of their own, and follow it with JSON arguments."""
 
-import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from string import digits
@@ -25,8 +24,8 @@ class HeadedCalls(CallFormat):
     before_name: str = ""
     head_end: str
 
-    def write_call(self, name: str, key: str, value: str, id: str) -> str:
-        return self._write_head(name, id) + self.head_end + json.dumps({key: value})
+    def write_call(self, name: str, arguments: Mapping[str, object], id: str) -> str:
+        return self._write_head(name, id) + self.head_end + self.write_arguments(arguments)
 
     def call_rule(self, grammar: Grammar, name: str, parameters: Schema) -> str:
         arguments = grammar.json(as_object(parameters))

@@ -46,13 +46,10 @@ class LibraryCalls(CallFormat):
     def closing(self) -> tuple[str, ...]:
         return (self.close,) if self.close else ()
 
-    def signature(self, name: str, key: str, value: str, id: str) -> str:
-        return self.open
-
     def history_id(self, id: str, name: str, ordinal: int) -> str:
         return id[-9:].rjust(9, "0")  # Older Mistral templates insist on this length.
 
-    def write_call(self, name: str, key: str, value: str, id: str) -> str:
+    def write_call(self, name: str, arguments: Mapping[str, object], id: str) -> str:
         return ""
 
     def call_rule(self, grammar: Grammar, name: str, parameters: Schema) -> str:

@@ -1,6 +1,7 @@
 """Formats whose call is one JSON object, with the name and the arguments as its members."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -32,8 +33,8 @@ class ObjectCalls(CallFormat):
         around = super().notation
         return replace(around, outer_brackets=around.outer_brackets + 1, outer_keys=frozenset(keys))
 
-    def write_call(self, name: str, key: str, value: str, id: str) -> str:
-        return self._head(name) + json.dumps({key: value}) + "}"
+    def write_call(self, name: str, arguments: Mapping[str, object], id: str) -> str:
+        return self._head(name) + self.write_arguments(arguments) + "}"
 
     def call_rule(self, grammar: Grammar, name: str, parameters: Schema) -> str:
         head = self._head(name)

@@ -27,8 +27,8 @@ class PythonCalls(CallFormat):
         """The text between a call's parentheses."""
         return ", ".join(f"{key}={self.notation.write(value)}" for key, value in arguments.items())
 
-    def write_call(self, name: str, key: str, value: str, id: str) -> str:
-        return f"{name}{self.after_name}({self.write_arguments({key: value})})"
+    def write_call(self, name: str, arguments: Mapping[str, object], id: str) -> str:
+        return f"{name}{self.after_name}({self.write_arguments(arguments)})"
 
     def read_call(self, site: CallSite) -> Reading[bool]:
         word = yield from site.word()

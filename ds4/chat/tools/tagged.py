@@ -1,5 +1,6 @@
 """Formats that put each argument between tags, with strings unescaped."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -63,13 +64,15 @@ class TaggedCalls(CallFormat):
         """The words inside the tags around a key."""
         return [*WORDS.findall(f"{self.key_open} {self.key_close}"), "string", "true", "false"]
 
-    def write_call(self, name: str, key: str, value: str, id: str) -> str:
-        argument = self.key_open + key + self._before_value(string=True) + value
-        return self._head(name) + argument + self.padding + self.value_close + self.gap
+    def write_call(self, name: str, arguments: Mapping[str, object], id: str) -> str:
+        return self._head(name) + self.write_arguments(arguments)
 
-    def between_strings(self, key: str) -> str:
-        end = self.padding + self.value_close + self.gap
-        return end + self.key_open + key + self._before_value(string=True)
+    def write_arguments(self, arguments: Mapping[str, object]) -> str:
+        """Every value is written as a string."""
+        before, after = self._before_value(string=True), self.padding + self.value_close + self.gap
+        return "".join(
+            f"{self.key_open}{key}{before}{value}{after}" for key, value in arguments.items()
+        )
 
     def read_call(self, site: CallSite) -> Reading[bool]:
         return (yield from TagReader(self, site).read_call())
