@@ -39,7 +39,8 @@ class Checkpoint:
     def stops(self, count: int) -> list[int]:
         """After how many of the next `count` tokens the plan wants marks."""
         assert self.plan is not None
-        return self.plan.stops(self.cache.length, count)
+        start = self.cache.length
+        return sorted(at - start for at in self.plan.wanted if start < at <= start + count)
 
     def keep(self, marks: Iterable[Mark] = ()) -> None:
         """Add these marks, and drop the least useful ones that the plan has no room for."""

@@ -14,10 +14,6 @@ class MarkPlan:
     """The marks that are dropped last."""
     most: int
 
-    def stops(self, start: int, count: int) -> list[int]:
-        """The wanted positions within `count` tokens after `start`, counted from `start`."""
-        return sorted(at - start for at in self.wanted if start < at <= start + count)
-
 
 def mark_positions(start: int, end: int, chosen: Iterable[int], most: int) -> set[int]:
     """The chosen positions after `start`, and a regular stride that adds up to `most` / 2."""

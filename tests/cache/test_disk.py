@@ -262,16 +262,16 @@ def test_8_bit_rows_are_smaller_close_and_never_served_as_lossless(restart, root
     assert ratio < (0.35 if architecture == "qwen3" else 1)
 
 
-def test_the_key_covers_the_share_the_layout_and_the_dtype(root, tiny_model):
-    def key(share="", **options):
+def test_the_key_covers_the_layout_and_the_dtype(root, tiny_model):
+    def key(**options):
         runner = prepared(tiny_model(script=None, **options).path).runner
-        opened = open_tier(runner, "model", "weights", Settings(kv_disk_dir=root), share)
+        opened = open_tier(runner, "model", "weights", Settings(kv_disk_dir=root))
         opened.close(())
         return opened.store.tree.key
 
-    keys = [key(), key("rank 1 of 2"), key(dtype="float16"), key(config=WIDE)]
+    keys = [key(), key(dtype="float16"), key(config=WIDE)]
     assert key() == keys[0]
-    assert len(set(keys)) == 4
+    assert len(set(keys)) == 3
 
 
 def test_raising_the_results_revision_makes_stored_checkpoints_miss(restart, monkeypatch):

@@ -39,9 +39,9 @@ def advance(cache, length):
 
 
 def open_folder(root):
-    shelf = DiskStore(key_folder(root, KEY), "sample", 1 << 20)
-    shelf.claim()
-    return DiskTier(shelf, Snapshots(advance(new_cache(), 2), Ops(), False), new_cache, 1)
+    store = DiskStore(key_folder(root, KEY), "sample", 1 << 20)
+    store.claim()
+    return DiskTier(store, Snapshots(advance(new_cache(), 2), Ops(), False), new_cache, 1)
 
 
 def contents(cache):

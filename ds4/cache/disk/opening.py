@@ -10,13 +10,12 @@ from ds4.cache.disk.tier import DiskTier
 from ds4.cache.identity import weights_identity
 from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span
+from ds4.model.memory import MB
 from ds4.model.state.snapshot import Snapshots, unknown_kind
 from ds4.paths import checkpoint_folder
 from ds4.settings import Settings
 
 log = logging.getLogger(__name__)
-
-_MB = 1 << 20
 
 RESULTS_REVISION = 1
 """Raise it when a change to ds4's own model code alters what the same tokens put in a cache.
@@ -25,10 +24,8 @@ Stored checkpoints then stop matching, and are evicted first.
 """
 
 
-def open_tier(
-    runner: Runner, model: str, weights: str, settings: Settings, share: str = ""
-) -> DiskTier | None:
-    """`share` names this process's part of a sharded model. None if there can be no tier."""
+def open_tier(runner: Runner, model: str, weights: str, settings: Settings) -> DiskTier | None:
+    """None if there can be no tier."""
     sample = runner.new_cache()
     if kind := unknown_kind(sample):
         log.info("Disk cache: off, because this model's %s cannot be stored", kind)
@@ -37,12 +34,12 @@ def open_tier(
     snapshots = Snapshots(sample, runner.ops, lossy=settings.kv_disk_bits == 8)
     head = runner.head and weights_identity(runner.head.source)
     # A fix to a model's code in mlx-lm can change what the same weights put in the cache.
-    facts: list[object] = [VERSION, weights, head, version("mlx-lm"), snapshots.layout, share]
+    # The empty string is part of the published keys.
+    facts: list[object] = [VERSION, weights, head, version("mlx-lm"), snapshots.layout, ""]
     # The keys of revision 1 were published without the number.
     key = digest(facts if RESULTS_REVISION == 1 else [*facts, RESULTS_REVISION])
     root = checkpoint_folder(settings.kv_disk_dir)
-    name = f"{model} ({share})" if share else model
-    store = DiskStore(key_folder(root, key), name, settings.kv_disk_space_mb * _MB)
+    store = DiskStore(key_folder(root, key), model, settings.kv_disk_space_mb * MB)
     try:
         store.claim()
     except OSError as error:
@@ -50,7 +47,7 @@ def open_tier(
         store.close()
         return None
     if store.claimed:
-        log.info("Disk cache: %.0f of %d MB in %s", store.nbytes / _MB, store.limit // _MB, root)
+        log.info("Disk cache: %.0f of %d MB in %s", store.nbytes / MB, store.limit // MB, root)
     else:
         log.warning("Disk cache: off while another server of this model uses %s", root)
     return DiskTier(store, snapshots, runner.new_cache, settings.kv_cache_min_tokens)
