@@ -51,7 +51,6 @@ class Tokenizer:
             token.content for token in added.values() if not (token.normalized or token.single_word)
         )
         """The added tokens that are recognised whatever stands around them."""
-        self.base_size: int = inner.vocab_size
 
         # The first call resets the padding and truncation settings. That is not thread-safe, so
         # it is made here.

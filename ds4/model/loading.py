@@ -4,11 +4,12 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import mlx.core as mx
 from mlx import nn
-from mlx.utils import tree_reduce
-from mlx_lm.utils import load_model
+from mlx.utils import tree_flatten
+from mlx_lm.utils import infer_quant_config, load_model
 
 from ds4.errors import ModelError
 from ds4.model.architectures.classes import encoder_classes, loader_config, model_classes
@@ -32,11 +33,18 @@ def load_module(source: ModelSource) -> nn.Module:
         )[0]
 
 
-def weight_bytes(module: nn.Module) -> int:
-    def add(total: int, array: mx.array) -> int:
-        return total + array.nbytes
+def load_weights(module: nn.Module, weights: dict[str, mx.array]) -> None:
+    """For a module that is built by hand. The parts for which there are scales become quantized."""
 
-    return int(tree_reduce(add, module.parameters(), 0))
+    def packing(path: str, part: nn.Module) -> Any:
+        return f"{path}.scales" in weights and infer_quant_config(path, part, weights)
+
+    nn.quantize(module, class_predicate=packing)
+    module.load_weights(list(weights.items()))
+
+
+def weight_bytes(module: nn.Module) -> int:
+    return sum(array.nbytes for array in dict(tree_flatten(module.parameters())).values())
 
 
 def quantization(module: nn.Module) -> str | None:

@@ -1,5 +1,6 @@
 """The one way in which ds4 changes how a loaded module behaves."""
 
+import inspect
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -20,6 +21,11 @@ def intercept(module: Any, handler: Callable[..., Any], method: str = "__call__"
         return handler(stock, self, *args, **kwargs)
 
     module.__class__ = type(kind.__name__, (kind,), {method: call, "__module__": kind.__module__})
+
+
+def call_parameters(module: Any) -> list[str]:
+    """The names of what `module(...)` takes. Empty if it cannot be called."""
+    return list(inspect.signature(module.__call__).parameters) if callable(module) else []
 
 
 def instead(layer: Callable[[Any], Any]) -> Callable[..., Any]:

@@ -6,7 +6,6 @@ weight is read, and the module is left unchanged.
 """
 
 import copy
-import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import wraps
@@ -18,6 +17,7 @@ from mlx.nn.layers.base import Module
 from mlx.nn.layers.normalization import RMSNorm
 
 from ds4.kernels.layers import Norm
+from ds4.model.patching import call_parameters
 
 _ATTEND = "scaled_dot_product_attention"
 
@@ -91,7 +91,7 @@ def rms_norm(module: Any) -> Norm | None:
     """Also finds Gemma's norm, which adds 1 to its weight at every call, and adds it only once."""
     if type(module) is RMSNorm:
         return Norm(module.weight, module.eps)
-    if list(module) != ["weight"] or module.weight.ndim != 1 or len(_parameters(module)) != 1:
+    if list(module) != ["weight"] or module.weight.ndim != 1 or len(call_parameters(module)) != 1:
         return None
     # The smallest rows are those in which eps matters.
     x = _samples(module.weight.size) / 4096
@@ -106,7 +106,7 @@ def rms_norm(module: Any) -> Norm | None:
 def gated_mlp(module: Any) -> list[Module] | None:
     """The gate, up and down layers of a module that computes `down(silu(gate(x)) * up(x))`."""
     names = _children(module, "gate_proj w1", "up_proj w3", "down_proj w2")
-    if names is None or len(_parameters(module)) != 1:
+    if names is None or len(call_parameters(module)) != 1:
         return None
     gate, up, down = map(_stand_in, range(3))
     probe = _with(module, zip(names, (gate, up, down), strict=True))
@@ -223,12 +223,8 @@ def _children(module: Module, *roles: str) -> list[str] | None:
     return names if all(names) else None
 
 
-def _parameters(module: Any) -> list[str]:
-    return list(inspect.signature(module.__call__).parameters)
-
-
 def _mixes(module: Any) -> bool:
-    return _parameters(module)[1:] == ["mask", "cache"]
+    return call_parameters(module)[1:] == ["mask", "cache"]
 
 
 def _with(module: Module, children: Iterable[tuple[str, Any]]) -> Any:

@@ -15,10 +15,9 @@ def dump_tokens(settings: Settings, chat: Chat) -> None:
     source = find_for(settings, settings.model)
     tokenizer = load_tokenizer(source)
     vision = find_image_family(source, tokenizer)
-    size = max(tokenizer.base_size, max(tokenizer.added.values(), default=0) + 1)
     template = load_template(tokenizer, settings.chat_template)
     chats = ChatFormat(
-        tokenizer, vocabulary=size, think=settings.think, template=template, vision=vision
+        tokenizer, vocabulary=tokenizer.size, think=settings.think, template=template, vision=vision
     )
     lines = (f"{id}\t{_spelling(chats.token_bytes(id))}\n" for id in chats.prompt(chat).tokens)
     Screen().answer("".join(lines))

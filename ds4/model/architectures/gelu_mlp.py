@@ -3,6 +3,8 @@
 import mlx.core as mx
 from mlx import nn
 
+USES_TANH = {"gelu": False, "gelu_new": True, "gelu_pytorch_tanh": True}
+
 
 class GeluFeedForward(nn.Module):
     def __init__(self, width: int, hidden: int, *, tanh: bool, gated: bool = False) -> None:

@@ -1,6 +1,5 @@
 """Makes a loaded mlx-lm model accept layer views. Outside a runner's pass it runs as before."""
 
-import inspect
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,7 +15,7 @@ from ds4.model.forward import gated_delta
 from ds4.model.forward.recurrence import Recurrence
 from ds4.model.forward.stock_mixer import StockMixer
 from ds4.model.forward.views import LayerView, Masks, Routed, RoutedQuantized
-from ds4.model.patching import intercept
+from ds4.model.patching import call_parameters, intercept
 
 _FINAL_NORMS = ("norm", "final_layernorm", "final_norm", "norm_f", "ln_f", "embedding_norm")
 _stock_attention = base.scaled_dot_product_attention
@@ -35,8 +34,8 @@ class Hooks:
         layers = list(model.layers)
         for layer in layers:
             for child in layer.values():
-                if isinstance(child, nn.Module) and "cache" in _parameters(child):
-                    intercept(child, partial(self._mix, _parameters(child), _recurrent(child, ops)))
+                if isinstance(child, nn.Module) and "cache" in (names := call_parameters(child)):
+                    intercept(child, partial(self._mix, names, _recurrent(child, ops)))
         norm = _final_norm(model, layers[-1])
         self.picks_rows = norm is not None
         if norm is not None:
@@ -117,10 +116,6 @@ def _share(argument: Any, index: int) -> Any:
     if isinstance(argument, LayerView):
         return argument.caches[index]
     return argument.each[index] if isinstance(argument, Masks) else argument
-
-
-def _parameters(module: Any) -> list[str]:
-    return list(inspect.signature(module.__call__).parameters) if callable(module) else []
 
 
 def _final_norm(model: nn.Module, last_layer: nn.Module) -> nn.Module | None:

@@ -88,9 +88,9 @@ class Batch:
         parts = mx.split(packed, cuts) if cuts else [packed]
         return [part if part.shape[0] == 1 else part.swapaxes(0, axis) for part in parts]
 
-    def join(self, parts: Sequence[mx.array]) -> mx.array:
-        """The inverse of `split` for hidden states."""
-        return mx.concatenate(list(parts), axis=1).swapaxes(0, 1) if self.packed else parts[0]
+    def join(self, parts: Sequence[mx.array], axis: int = 1) -> mx.array:
+        """The inverse of `split`."""
+        return mx.concatenate(list(parts), axis).swapaxes(0, axis) if self.packed else parts[0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,40 +121,27 @@ class Routed:
             Segment(rows, keys, values, length, None if self.ring and rows == 1 else window)
             for rows, (keys, values, length) in zip(self.batch.counts, self.buffers, strict=True)
         ]
-        if images := self.batch.images:
-            queries = images.turn(queries)
-            if window and images.splicing.bidirectional:
-                return self._attend_images(queries, segments, scale, window)
-        if self.batch.branches:
-            return self._attend_trees(queries, segments, scale, sinks)
-        return self.batch.ops.attend(queries, segments, scale, sinks)
-
-    def _attend_images(
-        self, queries: mx.array, segments: list[Segment], scale: float, window: int
-    ) -> mx.array:
-        batch, outputs = self.batch, []
-        assert batch.images is not None
+        batch, images = self.batch, self.batch.images
+        queries = images.turn(queries) if images else queries
+        looks_ahead = images and window and images.splicing.bidirectional
+        if not (looks_ahead or batch.branches):
+            return batch.ops.attend(queries, segments, scale, sinks)
+        outputs = []
         for index, (own, segment) in enumerate(zip(batch.split(queries, 2), segments, strict=True)):
-            if (mask := batch.images.window_mask(index, segment.length, window)) is None:
-                outputs.append(batch.ops.attend(own, [segment], scale))
-                continue
-            # Our kernels never look ahead of a row, so this is stock attention.
-            keys, values = (x[..., : segment.length, :] for x in (segment.keys, segment.values))
-            attention = mx.fast.scaled_dot_product_attention
-            outputs.append(attention(own, keys, values, scale=scale, mask=mask))
-        return mx.concatenate(outputs, axis=2).swapaxes(0, 2) if batch.packed else outputs[0]
-
-    def _attend_trees(
-        self, queries: mx.array, segments: list[Segment], scale: float, sinks: mx.array | None
-    ) -> mx.array:
-        batch, outputs = self.batch, []
-        for index, (own, segment) in enumerate(zip(batch.split(queries, 2), segments, strict=True)):
-            if batch.spans[index].parents is None:
+            mask = None
+            if images and window and looks_ahead:
+                mask = images.window_mask(index, segment.length, window)
+            if mask is not None:
+                # Our kernels never look ahead of a row, so this is stock attention.
+                keys, values = (x[..., : segment.length, :] for x in (segment.keys, segment.values))
+                attention = mx.fast.scaled_dot_product_attention
+                outputs.append(attention(own, keys, values, scale=scale, mask=mask))
+            elif batch.spans[index].parents is not None:
+                mask = batch.tree_mask(index, segment.window)
+                outputs.append(batch.ops.attend_masked(own, segment, mask, scale, sinks))
+            else:
                 outputs.append(batch.ops.attend(own, [segment], scale, sinks))
-                continue
-            mask = batch.tree_mask(index, segment.window)
-            outputs.append(batch.ops.attend_masked(own, segment, mask, scale, sinks))
-        return mx.concatenate(outputs, axis=2).swapaxes(0, 2)
+        return batch.join(outputs, 2)
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,7 +159,7 @@ class RoutedQuantized:
             is_tree = batch.spans[index].parents is not None
             mask = batch.tree_mask(index, masks.window) if is_tree else masks.each[index]
             outputs.append(self.caches[index].attend(own, scale, mask, sinks))
-        return mx.concatenate(outputs, axis=2).swapaxes(0, 2) if batch.packed else outputs[0]
+        return batch.join(outputs, 2)
 
 
 class LayerView:

@@ -74,8 +74,9 @@ class _Quantizer:
 
     def run(self, widen: bool) -> QuantizedCopy:
         tokenizer = load_tokenizer(self.original)
-        vocabulary = max(tokenizer.base_size, max(tokenizer.added.values(), default=0) + 1)
-        chats = ChatFormat(tokenizer, vocabulary=vocabulary, think=False, clock=lambda: _FIXED_DATE)
+        chats = ChatFormat(
+            tokenizer, vocabulary=tokenizer.size, think=False, clock=lambda: _FIXED_DATE
+        )
         # Tensors are chosen on one text and the copy is judged on another, to keep the figure fair.
         choosing, reporting = (fixed_tokens(chats, name) for name in ("choosing", "reporting"))
         copy = plain = self._write(self._quantized(self.bits), "plain", "quantizing")

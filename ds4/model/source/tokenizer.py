@@ -2,7 +2,9 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from mlx_lm import utils
@@ -21,13 +23,8 @@ _TEXT_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "chat_template.jinj
 def load_tokenizer(source: ModelSource) -> Tokenizer:
     # The context is checked elsewhere, against the model's own limit.
     options = {"trust_remote_code": source.trusted, "model_max_length": sys.maxsize}
-    try:
-        with source.clean_folder(_TEXT_FILES) as folder:
-            tokenizer = _adapt(utils.load_tokenizer(folder, options), source)
-    except ModelError:
-        raise
-    except Exception as error:  # The libraries raise every kind, bare Exception among them.
-        raise _explain(source, error) from error
+    with _readable_folder(source, _TEXT_FILES) as folder:
+        tokenizer = _adapt(utils.load_tokenizer(folder, options), source)
     # transformers makes up an empty vocabulary when the files are missing.
     if "a" not in tokenizer.decode(tokenizer.encode("a")).split():
         raise ModelError(f"{source.path} has no usable tokenizer.json or tokenizer.model")
@@ -36,19 +33,25 @@ def load_tokenizer(source: ModelSource) -> Tokenizer:
 
 def load_encoder_tokenizer(source: ModelSource) -> Any:
     """transformers' own tokenizer, which knows what to put around a text or a pair."""
-    try:
-        with source.clean_folder((*_TEXT_FILES, "vocab.txt")) as folder:
-            inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=source.trusted)
-    except ModelError:
-        raise
-    except Exception as error:
-        raise _explain(source, error) from error
+    with _readable_folder(source, (*_TEXT_FILES, "vocab.txt")) as folder:
+        inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=source.trusted)
     if (
         not isinstance(inner, TokenizersBackend)
         or len(inner) <= len(inner.added_tokens_decoder) + 1
     ):
         raise ModelError(f"{source.path} has no usable tokenizer.json")
     return inner
+
+
+@contextmanager
+def _readable_folder(source: ModelSource, texts: tuple[str, ...]) -> Iterator[Path]:
+    try:
+        with source.clean_folder(texts) as folder:
+            yield folder
+    except ModelError:
+        raise
+    except Exception as error:  # The libraries raise every kind, bare Exception among them.
+        raise _explain(source, error) from error
 
 
 def _adapt(wrapper: Any, source: ModelSource) -> Tokenizer:

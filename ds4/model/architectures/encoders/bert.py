@@ -8,11 +8,10 @@ from mlx import nn
 
 from ds4.errors import ModelError
 from ds4.model.architectures.encoders.network import Network, Packed, is_classifier
-from ds4.model.architectures.gelu_mlp import GeluFeedForward
+from ds4.model.architectures.gelu_mlp import USES_TANH, GeluFeedForward
 
 MODEL_TYPES = ("bert", "roberta", "xlm-roberta")
 
-_USES_TANH = {"gelu": False, "gelu_new": True, "gelu_pytorch_tanh": True}
 _RENAMES = {
     r"^(bert|roberta)\.": "",
     r"^encoder\.layer\.": "layers.",
@@ -39,7 +38,7 @@ class _Layer(nn.Module):
         self.query, self.key, self.value = (nn.Linear(width, width) for _ in range(3))
         self.attention_output = nn.Linear(width, width)
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width, eps), nn.LayerNorm(width, eps)
-        tanh = _USES_TANH[config["hidden_act"]]
+        tanh = USES_TANH[config["hidden_act"]]
         self.mlp = GeluFeedForward(width, config["intermediate_size"], tanh=tanh)
 
     def __call__(self, x: mx.array, batch: Packed) -> mx.array:
@@ -55,7 +54,7 @@ class Bert(Network):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
         config = {"layer_norm_eps": 1e-12, "position_embedding_type": "absolute", **config}
-        for key, known in (("hidden_act", _USES_TANH), ("position_embedding_type", ["absolute"])):
+        for key, known in (("hidden_act", USES_TANH), ("position_embedding_type", ["absolute"])):
             if config[key] not in known:
                 raise ModelError(f"config.json has {key} {config[key]!r}, which ds4 cannot run")
         width, positions = config["hidden_size"], config["max_position_embeddings"]

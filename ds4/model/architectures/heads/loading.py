@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx.nn.layers.quantized import quantize
-from mlx_lm.utils import infer_quant_config
 
 from ds4.errors import ModelError
 from ds4.model.architectures.experts import Weights, widen_experts
@@ -19,7 +17,7 @@ from ds4.model.architectures.heads.target import MisfitError, Target
 from ds4.model.forward.runner import Runner
 from ds4.model.forward.span import Span
 from ds4.model.install_kernels import install_kernels
-from ds4.model.loading import explained
+from ds4.model.loading import explained, load_weights
 from ds4.model.source.config import head_kind
 from ds4.model.source.source import ModelSource
 
@@ -74,13 +72,7 @@ def _read(file: Path) -> tuple[Weights, dict[str, Any]]:
 
 
 def _install(head: MtpHead | DFlashHead, weights: Weights, runner: Runner) -> None:
-    quantize(
-        head,
-        class_predicate=lambda path, module: (
-            f"{path}.scales" in weights and infer_quant_config(path, module, weights)
-        ),
-    )
-    head.load_weights(list(weights.items()))
+    load_weights(head, weights)
     # Mixing 16-bit types would promote the head, and its share of every cache, to 32 bits.
     head.set_dtype(head.target.dtype)
     widen_experts(head)

@@ -7,8 +7,8 @@ from mlx import nn
 
 from ds4.kernels.layers import Layer
 from ds4.kernels.ops import Ops
+from ds4.model.architectures.gelu_mlp import USES_TANH
 from ds4.model.architectures.towers.tower import (
-    USES_TANH,
     Patches,
     Pieces,
     Tower,

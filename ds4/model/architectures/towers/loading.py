@@ -7,8 +7,6 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx import nn
-from mlx_lm.utils import infer_quant_config
 from numpy.typing import NDArray
 
 from ds4.model.architectures.heads.target import Target
@@ -17,12 +15,12 @@ from ds4.model.architectures.towers.tower import Pieces, Tower
 from ds4.model.forward.probe import Packing
 from ds4.model.forward.runner import Runner
 from ds4.model.install_kernels import install_kernels
-from ds4.model.loading import weight_bytes
+from ds4.model.loading import load_weights, weight_bytes
 from ds4.model.source.config import read_json
 from ds4.model.source.source import ModelSource
 from ds4.tokens import VisionFamily
 
-_TOWERS: dict[str, type[Tower]] = {
+_TOWERS: dict[str, type[smolvlm.SmolVlmTower | qwen3_5.QwenTower | gemma4.GemmaTower]] = {
     **dict.fromkeys(smolvlm.MODEL_TYPES, smolvlm.SmolVlmTower),
     **dict.fromkeys(qwen3_5.MODEL_TYPES, qwen3_5.QwenTower),
     **dict.fromkeys(gemma4.MODEL_TYPES, gemma4.GemmaTower),
@@ -80,7 +78,9 @@ def find_vision(source: ModelSource, runner: Runner) -> Vision | str:
     try:
         if not (weights := _weights(source, kind)):
             return "its vision tower was left out when its weights were converted"
-        vision = Vision(_build(kind, source.config, weights), source, runner)
+        tower = kind(source.config)
+        load_weights(tower, tower.sanitize(weights))
+        vision = Vision(tower, source, runner)
     except Exception as error:
         detail = textwrap.shorten(f"{type(error).__name__}: {error}", 200, placeholder=" ...")
         return f"ds4 cannot use its vision tower, whose weights do not fit its config ({detail})"
@@ -101,18 +101,6 @@ def _weights(source: ModelSource, kind: type[Tower]) -> dict[str, mx.array]:
                     name = re.sub(old, new, name)
                 weights[name] = array
     return weights
-
-
-def _build(kind: Any, config: dict[str, Any], weights: dict[str, mx.array]) -> Tower:
-    tower: Tower = kind(config)
-    weights = tower.sanitize(weights)
-
-    def packing(path: str, module: nn.Module) -> Any:
-        return f"{path}.scales" in weights and infer_quant_config(path, module, weights)
-
-    nn.quantize(tower, class_predicate=packing)
-    tower.load_weights(list(weights.items()))
-    return tower
 
 
 def processor_settings(source: ModelSource) -> dict[str, Any]:

@@ -13,14 +13,12 @@ from numpy.typing import NDArray
 
 from ds4.kernels.layers import Layer
 from ds4.kernels.ops import Ops
-from ds4.model.architectures.gelu_mlp import GeluFeedForward
+from ds4.model.architectures.gelu_mlp import USES_TANH, GeluFeedForward
 from ds4.model.forward.images import Splicing
 from ds4.tokens import VisionFamily
 
 Pieces = Generator[mx.array, None, mx.array]
 """Yields arrays to evaluate, between which other work may run, and returns the result."""
-
-USES_TANH = {"gelu": False, "gelu_new": True, "gelu_pytorch_tanh": True}
 
 _HEAD_STEP = 16
 """MLX's fused attention and our CPU kernel need a head size that is a multiple of this."""
@@ -55,7 +53,7 @@ class Tower(nn.Module):
 
     def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
         """Gives the renamed weights the shapes that the modules have."""
-        return weights
+        raise NotImplementedError
 
     def splicing(self, trunk: Any) -> Splicing:
         """`trunk` is the language model's module with its embedding and layers."""
