@@ -1,6 +1,7 @@
 """One reply: the engine's tokens in, the event stream out."""
 
 import math
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -43,6 +44,7 @@ class Choice:
     resume: Resume | None = None
     cancelled: bool = False
     generated: list[int] = field(default_factory=list)
+    first_token_at: float = 0.0
 
     def start(self, resume: Resume) -> None:
         self.resume = resume
@@ -57,6 +59,7 @@ class Choice:
         self.emit(PromptScored(self.index, tuple(map(self._scored, tokens))))
 
     def push(self, token: Token) -> bool:
+        self.first_token_at = self.first_token_at or time.monotonic()
         self.generated.append(token.id)
         if token.logprob is not None:
             self.emit(self._scored(token))
@@ -118,4 +121,5 @@ class Choice:
 
     def _output(self, deltas: Iterable[Delta]) -> None:
         for delta in deltas:
-            self.emit(Output(self.index, delta))
+            seconds = time.monotonic() - self.first_token_at if self.generated else 0.0
+            self.emit(Output(self.index, delta, len(self.generated), seconds))

@@ -61,6 +61,10 @@ class Progress:
 class Output:
     choice: int
     delta: Delta
+    generated_tokens: int = 0
+    """The reply's tokens so far. A delta may stand for several, and a token may give none."""
+    decode_seconds: float = 0.0
+    """Since the first of them."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Timings and log-probabilities, in the forms that several APIs share."""
 
 from ds4.server.http.wire import Json
-from ds4.service.events import Candidate, Finished, Scored
+from ds4.service.events import Candidate, Finished, Output, Scored
 
 # JSON has no -Infinity. This is what OpenAI reports for an impossible token.
 _LOWEST_LOGPROB = -9999.0
@@ -26,6 +26,12 @@ def timings(finished: Finished) -> Json:
         "decode_rounds": drafts.rounds,
         "mean_acceptance_length": 1 + drafts.accepted / drafts.rounds if drafts.rounds else 0.0,
     }
+
+
+def timings_so_far(output: Output) -> Json:
+    """Those of `timings` that change while a reply runs."""
+    tokens = output.generated_tokens
+    return {"predicted_n": tokens, **_speed("predicted", tokens - 1, output.decode_seconds)}
 
 
 def _speed(phase: str, tokens: int, seconds: float) -> Json:

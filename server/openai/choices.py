@@ -9,7 +9,7 @@ from pydantic import AliasChoices, Field
 
 from ds4.chat.output.deltas import Delta
 from ds4.server.common.encoder import Encoder
-from ds4.server.common.figures import timings
+from ds4.server.common.figures import timings, timings_so_far
 from ds4.server.common.sampling import SamplingFields
 from ds4.server.common.shapes import Limit, MaxTokens, Shape, Stops
 from ds4.server.http.limits import MAX_CHOICES
@@ -54,6 +54,7 @@ class ChoicesBody(SamplingFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_progress: bool = False
+    timings_per_token: bool = False
 
 
 class ChoicesEncoder(Encoder):
@@ -76,6 +77,7 @@ class ChoicesEncoder(Encoder):
         self._opened: set[int] = set()
         self._stream = body.stream
         self._reports_progress = body.stream and body.return_progress
+        self._times_each_chunk = body.timings_per_token
         self._starts: dict[int, tuple[Started, float]] = {}
         self._unsent_logprobs: dict[int, dict[str, JsonArray]] = {}
         self._logprobs: dict[int, dict[str, JsonArray]] = {}
@@ -108,6 +110,9 @@ class ChoicesEncoder(Encoder):
             if opening := self.opening(choice):
                 yield self._chunk(choice, opening)
         match event:
+            case Output() if self._times_each_chunk:
+                chunk = self._chunk(choice, self.piece(event.delta))
+                yield {**chunk, "timings": timings_so_far(event)}
             case Output():
                 yield self._chunk(choice, self.piece(event.delta))
             case Started() | Progress() if self._reports_progress:

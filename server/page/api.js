@@ -1,12 +1,21 @@
 // The server's routes. Every failure is an Error whose message can be shown.
 
-import { askForKey, authorization } from "./key.js";
+import { askForKey, authorization } from "./frame/key.js";
 
 const HEALTH_TIMEOUT_MS = 10_000;
 
-export async function fetchModel() {
-  const { response } = await request("v1/models");
-  return (await response.json()).data[0];
+/** A failure that is over once the server is back. */
+export class OutageError extends Error {}
+
+export async function fetchModels() {
+  const { data } = await (await request("v1/models")).json();
+  return data.filter(({ kind }) => kind === "chat");
+}
+
+/** The sampling values that a loaded model uses when a request gives none. */
+export async function fetchDefaults(model) {
+  const props = await (await request(`props?${new URLSearchParams({ model })}`)).json();
+  return props.default_generation_settings.params ?? {};
 }
 
 /** Null when the server does not answer. Without the key it may hold only `status`. */
@@ -19,24 +28,34 @@ export async function fetchHealth() {
   }
 }
 
-/** Resolves once the server has accepted the request. */
-export async function openChat(fields, signal) {
-  const body = JSON.stringify({ ...fields, stream: true });
-  const { response, sentAt } = await request("v1/chat/completions", { method: "POST", body, signal });
-  return { chunks: readChunks(response), sentAt };
+/** Resolves once the model is loaded. */
+export async function loadModel(model) {
+  await (await post("api/generate", { model })).text();
+}
+
+/** Resolves to the stream's chunks, once the server has accepted the request. */
+export async function openChat(body, signal) {
+  return readChunks(await post("v1/chat/completions", body, signal));
+}
+
+export async function endThinking(id) {
+  await post("v1/chat/completions/control", { id, action: "reasoning_end" });
+}
+
+function post(path, body, signal) {
+  return request(path, { method: "POST", body: JSON.stringify(body), signal });
 }
 
 async function request(path, options = {}) {
   for (;;) {
     const headers = { "content-type": "application/json", ...authorization() };
-    const sentAt = performance.now();
     const response = await fetch(path, { ...options, headers }).catch(() => {
-      throw new Error("The server cannot be reached. Check that ds4-server is running.");
+      throw new OutageError("The server cannot be reached. Check that ds4-server is running.");
     });
-    if (response.ok) return { response, sentAt };
+    if (response.ok) return response;
     if (response.status !== 401) {
       const body = await response.json().catch(() => null);
-      throw failure(body?.error ?? { message: `status ${response.status}` });
+      throw failure(body?.error ?? `status ${response.status}`);
     }
     if (!(await askForKey())) throw new Error("This server needs an API key.");
   }
@@ -47,7 +66,7 @@ async function* readChunks(response) {
   let unfinished = "";
   for (;;) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
-    if (done) throw new Error("The connection to the server was lost.");
+    if (done) throw new OutageError("The connection to the server was lost.");
     const lines = (unfinished + value).split("\n");
     unfinished = lines.pop();
     for (const line of lines) {
@@ -60,7 +79,11 @@ async function* readChunks(response) {
   }
 }
 
-function failure({ message, code }) {
-  if (code !== "context_length_exceeded") return new Error(`The server says: ${message}`);
-  return new Error(`The ${message}. Shorten the message or start a new chat.`);
+/** `error` is an object on OpenAI's routes, and a string on Ollama's. */
+function failure(error) {
+  const { message = error, code } = error;
+  if (code === "context_length_exceeded") {
+    return new Error(`The ${message}. Shorten the message or start a new chat.`);
+  }
+  return new (/shutting down/.test(message) ? OutageError : Error)(`The server says: ${message}`);
 }

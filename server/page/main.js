@@ -1,59 +1,34 @@
-// Joins the parts of the page.
+// Starts the page: reads what is stored, connects the views to the state, and draws it.
 
-import { Chat } from "./chat.js";
-import { Composer } from "./composer.js";
-import { byId } from "./dom.js";
-import { clearNotice, offerUndo, showError } from "./notice.js";
-import { Settings } from "./settings.js";
-import { Status } from "./status.js";
-import { Transcript } from "./transcript.js";
-import { isComposing } from "./typing.js";
+import { mountComposer } from "./frame/composer.js";
+import { mountHeader } from "./frame/header.js";
+import { mountNotices } from "./frame/notices.js";
+import { mountFigures } from "./frame/panel.js";
+import { mountSettings } from "./frame/settings.js";
+import { mountSidebar } from "./frame/sidebar.js";
+import { mountSides } from "./frame/sides.js";
+import { loadDrafts } from "./state/drafts.js";
+import { startNavigation } from "./state/navigation.js";
+import { saveOnLeaving } from "./state/saving.js";
+import { watchServer } from "./state/server.js";
+import { loadSettings } from "./state/settings.js";
+import { changed } from "./state/state.js";
+import { mountTranscript } from "./turns/transcript.js";
 
-const settings = new Settings();
-const status = new Status();
-const chat = new Chat(() => settings.forRequest(), {
-  changed() {
-    show();
-    status.refresh();
-  },
-  grew: () => transcript.grow(),
-  failed: showError,
-});
-const transcript = new Transcript({
-  edit: (turn, text) => attempt(() => chat.edit(turn, text)),
-  regenerate: (reply) => attempt(() => chat.regenerate(reply)),
-  leaveEditor: () => composer.focus(),
-});
-const composer = new Composer({
-  send: (text) => attempt(() => chat.send(text)),
-  stop: () => chat.stop(),
-  editLast: () => chat.busy || transcript.edit(chat.turns.findLast(({ role }) => role === "user")),
-});
+loadSettings();
+mountSettings();
+mountSides();
+mountHeader();
+mountFigures();
+mountNotices();
+saveOnLeaving();
+watchServer();
+changed();
 
-async function attempt(ask) {
-  clearNotice();
-  const accepted = await ask();
-  if (accepted) composer.focus();
-  return accepted;
-}
-
-function show() {
-  transcript.show(chat);
-  composer.showBusy(chat.busy);
-}
-
-byId("new-chat").onclick = () => {
-  const { turns } = chat;
-  chat.stop();
-  composer.focus();
-  if (!turns.length) return;
-  chat.replace([]);
-  offerUndo("The conversation was cleared.", () => chat.replace(turns));
-};
-
-addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !isComposing(event)) chat.stop();
-});
-
-show();
-status.start();
+// The composer stays disabled until it is known which conversation it writes to.
+await loadDrafts();
+await startNavigation();
+mountSidebar();
+mountTranscript();
+mountComposer();
+changed();

@@ -30,10 +30,14 @@ class Visitor:
         self.answers = self.page.locator(".reply > .prose")
         self.figures = self.page.locator(".figures")
         self.notice = self.page.get_by_role("alert")
+        self.editor = self.page.get_by_label("Edited message")
+        self.titles = self.page.locator("#conversations a > span")
 
     @property
     def last_body(self):
-        return [r for r in self.requests if r.method == "POST"][-1].post_data_json
+        """Of the last request for a reply, which a warm request is not."""
+        bodies = (r.post_data_json for r in self.requests if r.url.endswith("/completions"))
+        return [body for body in bodies if body.get("max_tokens") != 0][-1]
 
     @property
     def last_history(self):

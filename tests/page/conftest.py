@@ -4,8 +4,10 @@ import sys
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from ds4.settings import Speculation
 from tests.page.browser import Visitor, find_browser
 from tests.server.deployment import deploy
+from tests.support.script import Script
 
 PATIENCE_MS = 60_000
 
@@ -44,4 +46,13 @@ def visit(browser):
 @pytest.fixture(scope="package")
 def talker(tiny_model):
     with deploy(tiny_model(), context=512) as deployment:
+        yield deployment
+
+
+@pytest.fixture(scope="package")
+def rambler(tiny_model):
+    """Its answer never ends, and it serves one request at a time."""
+    script = Script(answer=("Ahoy", " matey\n\n"), endless=True)
+    model = tiny_model(script=script, config={"max_position_embeddings": 65536})
+    with deploy(model, max_batch=1, speculation=Speculation(types=("none",))) as deployment:
         yield deployment

@@ -1,20 +1,9 @@
-import pytest
+from urllib.parse import urlsplit
+
 from playwright.sync_api import expect
 
-from ds4.settings import Speculation
-from tests.server.deployment import ANSWER, HELLO, deploy, wait_until
-from tests.support.script import Script
+from tests.server.deployment import ANSWER, HELLO, wait_until
 from tests.support.serving import serving
-
-LINES = ("Ahoy", " matey\n\n")
-
-
-@pytest.fixture(scope="module")
-def rambler(tiny_model):
-    script = Script(answer=LINES, endless=True)
-    model = tiny_model(script=script, config={"max_position_embeddings": 65536})
-    with deploy(model, max_batch=1, speculation=Speculation(types=("none",))) as deployment:
-        yield deployment
 
 
 def test_a_long_reply_is_followed_until_the_reader_scrolls_and_can_be_stopped(visit, rambler):
@@ -29,6 +18,8 @@ def test_a_long_reply_is_followed_until_the_reader_scrolls_and_can_be_stopped(vi
 
     page.keyboard.press("Escape")
     expect(user.figures).to_contain_text("Stopped")
+    expect(user.figures).to_contain_text("tok/s")
+    expect(user.figures).to_contain_text("cached")
     wait_until(lambda: rambler.service.status().running == 0)
     expect(user.notice).to_have_text("")
 
@@ -40,7 +31,7 @@ def test_a_long_reply_is_followed_until_the_reader_scrolls_and_can_be_stopped(vi
     # With the only seat taken, a regenerated reply gets no token, and the old one returns.
     wait_until(lambda: rambler.service.status().running == 0)
     with rambler.openai.chat.completions.create(model="", messages=HELLO, stream=True):
-        user.button("Regenerate").click()
+        user.button("Regenerate").last.click()
         expect(user.answers.nth(1)).to_be_empty()
         user.button("Stop").click()
         expect(user.answers.nth(1)).to_contain_text("Ahoy")
@@ -60,9 +51,12 @@ def test_a_reload_or_a_lost_server_keeps_the_reply_so_far(visit, rambler):
     expect(user.figures.nth(1)).to_contain_text("Interrupted")
     expect(user.page.get_by_role("status")).to_have_text("Offline")
 
-    user.button("Regenerate").click()
+    user.button("Regenerate").last.click()
     expect(user.notice).to_contain_text("cannot be reached")
     expect(user.answers.nth(1)).to_contain_text("Ahoy")
+    with serving(rambler.service, port=urlsplit(url).port):
+        expect(user.page.get_by_role("status")).to_have_text("Ready")
+        expect(user.notice).to_have_text("")
 
 
 def test_a_message_past_the_context_stays_where_it_was_typed(visit, talker):
@@ -83,20 +77,6 @@ def test_a_message_past_the_context_stays_where_it_was_typed(visit, talker):
     user.button("Cancel").click()
     expect(user.questions).to_have_text(["Hello"])
     expect(user.answers).to_have_text([ANSWER])
-
-
-def test_damaged_or_full_storage_does_not_stop_the_chat(visit, talker):
-    user = visit(talker.url)
-    user.page.evaluate("""() => {
-        localStorage["ds4.conversation"] = "{";
-        for (let size = 2 ** 22; size >= 1; size /= 2) {
-            try { localStorage[size] = "x".repeat(size); } catch {}
-        }
-    }""")
-    user.page.reload()
-    user.ask("Hello")
-    expect(user.answers).to_have_text([ANSWER])
-    expect(user.notice).to_contain_text("cannot store this conversation")
 
 
 def test_the_page_asks_for_the_key(visit, talker):

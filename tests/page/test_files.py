@@ -9,6 +9,7 @@ def test_the_page_may_reach_only_its_own_server(talker):
     policy = response.headers["content-security-policy"].split("; ")
     assert "default-src 'none'" in policy
     policy.remove("trusted-types typesetter")
+    policy.remove("img-src 'self' data:")
     assert {rule.split(" ", 1)[1] for rule in policy} == {"'none'", "'self'", "'script'"}
 
 

@@ -27,3 +27,8 @@ def test_what_release_1_stored_opens_whole(visit, talker):
     assert user.last_history == ["Be brief.", *(turn["content"] for turn in turns), "Third"]
     assert sent["messages"][2]["reasoning_content"] == turns[1]["reasoning"]
     assert (sent["temperature"], sent["enable_thinking"]) == (0, False)
+
+    user.page.reload()
+    expect(user.questions).to_have_text(["First", "Second", "Third"])
+    expect(user.titles).to_have_text(["First"])
+    expect(user.message).to_have_value("")

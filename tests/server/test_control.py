@@ -85,3 +85,13 @@ def test_answer_now_works_on_the_other_apis(ponderer, path, key):
         released.set()
         rest = str(list(frames))
     assert "landlubber" in rest
+
+
+def test_a_stream_that_asks_gets_timings_with_each_piece_of_text(ponderer):
+    path = "/v1/chat/completions"
+    _, *pieces, last = ponderer.frames(path, max_tokens=6, timings_per_token=True)
+    counts = [piece["timings"]["predicted_n"] for piece in pieces]
+    assert counts == sorted(counts)
+    assert counts[0] < counts[-1] == last["timings"]["predicted_n"] == 6
+    assert pieces[-1]["timings"]["predicted_per_second"] > 0
+    assert not any("timings" in frame for frame in ponderer.frames(path, max_tokens=6)[:-1])

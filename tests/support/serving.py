@@ -11,11 +11,11 @@ from ds4.service.models.registry import Registry
 
 
 @contextmanager
-def serving(service, *, keep_alive=KEEP_ALIVE_SECONDS, key=None, origins=(), manages=False):
+def serving(service, *, keep_alive=KEEP_ALIVE_SECONDS, key=None, origins=(), manages=False, port=0):
     """Serve a Service or a Registry, which the caller closes. Yields the URL, without /v1."""
     models = service if isinstance(service, Registry) else Registry.of(service)
     server = Server(Gateway(models, keep_alive), Access(key, frozenset(origins), manages), drain=0)
-    with listen("127.0.0.1", 0) as sock:
+    with listen("127.0.0.1", port) as sock:
         url = url_of(sock)
         thread = threading.Thread(target=server.run, args=([sock],), daemon=True)
         thread.start()

@@ -1,12 +1,20 @@
 // The server's figures in the side panel.
 
-import { byId, element, patch } from "./dom.js";
+import { byId, element, patch } from "../dom.js";
+import { chosenModel, introduce } from "../state/server.js";
+import { state, subscribe } from "../state/state.js";
 import { bytes, count } from "./units.js";
 
-export function showFigures(health, model) {
-  const sections = health?.memory ? [memory(health), cache(health), engine(health, model)] : [];
-  patch(byId("figures"), sections);
-  byId("unlock").hidden = !health || Boolean(health.memory);
+export function mountFigures() {
+  byId("unlock").onclick = introduce;
+  let drawn = {};
+  subscribe(() => {
+    const [{ health }, model] = [state.server, chosenModel()];
+    if (health === drawn.health && model === drawn.model) return;
+    drawn = { health, model };
+    patch(byId("figures"), health?.memory ? [memory(health), cache(health), engine(health, model)] : []);
+    byId("unlock").hidden = !health || Boolean(health.memory);
+  });
 }
 
 function memory({ memory }) {
@@ -37,7 +45,7 @@ function cache({ cache, tokens }) {
 
 function engine({ requests }, model) {
   const rows = [["Requests", `${requests.running} running, ${requests.waiting} waiting`]];
-  if (model) rows.push(["Context", `${count(model.context_length)} tokens`]);
+  if (model?.context_length) rows.push(["Context", `${count(model.context_length)} tokens`]);
   return section("Engine", rows);
 }
 

@@ -1,7 +1,7 @@
 // The API key, and the dialog that asks for it. It is kept only until the tab closes.
 
-import { byId } from "./dom.js";
-import { Stored } from "./stored.js";
+import { byId } from "../dom.js";
+import { Stored } from "../storage/stored.js";
 
 const stored = new Stored("sessionStorage", "ds4.key", { key: "" });
 let { key } = stored.read();

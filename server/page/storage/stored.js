@@ -1,4 +1,4 @@
-// A versioned record in the browser's storage, which may be full, forbidden or damaged.
+// A small versioned record in web storage, which may be full, forbidden or damaged.
 
 const VERSION = 1;
 
@@ -8,10 +8,20 @@ export class Stored {
   #defaults;
 
   /** `area` is the storage's name, since merely touching a forbidden one throws. */
-  constructor(area, name, defaults) {
+  constructor(area, name, defaults = {}) {
     this.#area = area;
     this.#name = name;
     this.#defaults = defaults;
+  }
+
+  /** The records whose names start with `prefix`. */
+  static all(area, prefix) {
+    try {
+      const names = Object.keys(window[area]).filter((name) => name.startsWith(prefix));
+      return names.map((name) => new Stored(area, name));
+    } catch {
+      return [];
+    }
   }
 
   read() {
@@ -34,7 +44,11 @@ export class Stored {
     }
   }
 
-  onChangeInOtherTab(listener) {
-    addEventListener("storage", (event) => event.key === this.#name && listener());
+  remove() {
+    try {
+      window[this.#area].removeItem(this.#name);
+    } catch {
+      // A forbidden storage holds nothing.
+    }
   }
 }
