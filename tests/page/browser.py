@@ -52,6 +52,7 @@ class Visitor:
 
     def ask(self, text):
         """Sends, and waits for the whole reply."""
+        expect(self.message).to_be_enabled()
         before = self.figures.count()
         self.send(text)
         expect(self.figures).to_have_count(before + 1)

@@ -140,7 +140,8 @@ def test_settings_reach_the_model_and_outlast_a_reload(visit, talker):
         )
 
 
-SMALL_TARGETS = """() => [...document.querySelectorAll("button, select, summary, nav a, .pair input")]
+SMALL_TARGETS = """() =>
+    [...document.querySelectorAll("button, select, summary, nav a, .pair input")]
     .map((node) => [node.ariaLabel ?? node.textContent, node.getBoundingClientRect()])
     .filter(([, { width, height }]) => width && Math.min(width, height) < 44)
     .map(([name]) => name)"""
