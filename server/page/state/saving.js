@@ -6,6 +6,7 @@ import { changed, notify, state } from "./state.js";
 
 /** For each conversation, the messages whose latest revision the database has not confirmed. */
 const unsaved = new Map();
+let hasFailed = false;
 
 export function unsavedConversations() {
   return [...unsaved.keys()];
@@ -33,10 +34,12 @@ export async function save() {
   });
   try {
     await Promise.all(writes);
-    if (state.notices.storage?.isAboutMessages) notify("storage");
+    if (hasFailed) notify("storage");
+    hasFailed = false;
   } catch (error) {
+    hasFailed = true;
     const text = `${causeOf(error)} New messages are not saved: export them before you close this tab.`;
-    notify("storage", { text, isAboutMessages: true });
+    notify("storage", { text });
   }
   await refreshList();
 }
@@ -69,6 +72,6 @@ export function saveOnLeaving() {
     for (const [conversation, messages] of unsaved) leaveBehind(conversation, [...messages]);
   });
   addEventListener("beforeunload", (event) => {
-    if (state.notices.storage?.isAboutMessages) event.preventDefault();
+    if (hasFailed) event.preventDefault();
   });
 }
