@@ -1,6 +1,5 @@
 """Several models in one server, through the real engine and the clients' SDKs."""
 
-import gc
 import json
 import math
 import re
@@ -77,7 +76,6 @@ def several(
     plain = ["-m", str(folder / default), "--kernels", "off", "--spec-type", "none"]
     given = Configuration(parser.parse_args([*plain, *map(str, flags)]))
     with ExitStack() as stack:
-        stack.callback(gc.unfreeze)
         models = open_registry(
             replace(given.settings(), **settings),
             lambda name: replace(given.other_settings(name), **settings),
@@ -179,6 +177,7 @@ def test_models_that_fit_together_share_the_budget_and_both_stay(folder):
         assert metrics["ds4_model_loaded:second"] == 1
 
 
+@pytest.mark.usefixtures("real_freezing")
 def test_twenty_swaps_under_concurrent_requests_lose_no_cache_and_no_memory(folder, monkeypatch):
     services, resident, start = [], [], loader.start_any
 

@@ -10,6 +10,8 @@ import pytest
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
+_FREEZE, _UNFREEZE = gc.freeze, gc.unfreeze
+
 LONGEST_FILES = (
     "tests/bench/test_step_costs.py",
     "tests/server/test_models.py",
@@ -50,6 +52,25 @@ def _freeze_older_objects():
 
     An engine collects when it closes, and walking all the tests and SDKs would take it longer than
     most tests run. Whatever the file itself makes is collected as usual.
+
+    ds4 also freezes and unfreezes, only to shorten collections. Unfreezing would expose the older
+    objects again, so both do nothing unless a test asks for `real_freezing`.
     """
     gc.collect()
-    gc.freeze()
+    _FREEZE()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gc, "freeze", lambda: None)
+        patch.setattr(gc, "unfreeze", lambda: None)
+        yield
+
+
+@pytest.fixture
+def real_freezing():
+    """For a test that memory is freed, which an object that ds4 left frozen would prevent."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gc, "freeze", _FREEZE)
+        patch.setattr(gc, "unfreeze", _UNFREEZE)
+        yield
+    _UNFREEZE()
+    gc.collect()
+    _FREEZE()

@@ -59,6 +59,7 @@ def test_a_copy_keeps_its_vision_tower(vision_model, family):
     assert find_vision(source, prepared(source.path).runner).family == family
 
 
+@pytest.mark.usefixtures("real_freezing")
 def test_a_run_holds_one_layer_at_a_time(tiny_model):
     source = find_model(str(tiny_model(script=None).path), False)
     module, held = load_module(source), []
