@@ -202,3 +202,11 @@ def test_warming_includes_an_image_that_waits_for_its_message(vision_model, tmp_
     with closing(LocalBackend(service, configured())) as backend:
         session = Session(backend, Screen(), (), Generation(max_tokens=1))
         session.run(typed())
+
+
+def test_an_image_outlasts_a_message_that_was_refused(chat, vision_model, tmp_path):
+    (picture := tmp_path / "a.png").write_bytes(saved(noise(1)))
+    lines = (f"/image {picture}", "long " * 60, "short", "more")
+    turns, printed = chat(*lines, model=vision_model("qwen3_5"), context=200)
+    assert "The context is full" in printed.err
+    assert [turn["prompt"].count("<|image_pad|>") for turn in turns] == [1, 1]

@@ -65,6 +65,8 @@ class RemoteBackend:
         self.switch(model)
 
     def submit(self, request: ChatRequest, emit: Callable[[Event], None]) -> Handle:
+        if not self.sees and (images := request.chat.messages[-1].images):
+            raise Ds4Error(f"{images[0][1].place}: {self.name} cannot see images")
         body = self._fields | {
             "model": self.name,
             "messages": list(map(as_json, request.chat.messages)),
@@ -90,7 +92,7 @@ class RemoteBackend:
         self.context: int | None = models[self.name]["context_length"]
         # The server cannot tell until it has loaded the model.
         self.thinks: bool = models[self.name].get("thinks", True)
-        self.sees: bool = models[self.name].get("sees", True)
+        self.sees: bool = models[self.name].get("sees", False)
 
     def _models(self) -> dict[str, Any]:
         listed = self.server.get("/v1/models")["data"]

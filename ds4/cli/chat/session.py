@@ -144,6 +144,9 @@ class Session:
         if not self.backend.thinks:
             self._thinking = Thinking()
         self.screen.note(self._describe_model())
+        if self._images and not self.backend.sees:
+            self._images = ()
+            self.screen.warn("It cannot see images, so none will go with your next message.")
 
     def _set_system(self, text: str) -> None:
         if text:
@@ -167,8 +170,7 @@ class Session:
         self.screen.note(f"Saved the conversation to {path}.")
 
     def _send(self, text: str) -> None:
-        turns, self._images = self._turns_with(text), ()
-        self._answer(turns)
+        self._answer(self._turns_with(text))
 
     def _turns_with(self, text: str) -> tuple[Message, ...]:
         return (*self._turns, Message("user").with_parts((*self._images, text)))
@@ -185,6 +187,10 @@ class Session:
             raise Ds4Error(
                 f"The context is full ({error}). Up recalls your message: {advice}."
             ) from error
+        if reply.began or not reply.interrupted:
+            # The images of a message that failed wait for the next one, as Up recalls only text.
+            sent = [image for _, image in turns[-1].images]
+            self._images = tuple(new for new in self._images if not any(new is old for old in sent))
         if reply.answer:
             # The reasoning is left out, as the background rebuild expects.
             self._turns = (*turns, Message("assistant", reply.answer))
