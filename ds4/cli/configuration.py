@@ -1,6 +1,7 @@
 """Settings from the flags, then a model's table in the config file, then the rest of that file."""
 
 import argparse
+import logging
 import os
 from functools import cached_property
 from pathlib import Path
@@ -9,11 +10,13 @@ from typing import TYPE_CHECKING
 from ds4.cli.config_file import Flags, Values, read_config
 from ds4.cli.options import add_prompt_options, add_settings, read_settings
 from ds4.cli.server_options import add_server_options
-from ds4.model.library.names import matching_names
+from ds4.model.library.names import matching_names, suggestion
 from ds4.settings import Settings
 
 if TYPE_CHECKING:
     from ds4.model.library.catalogue import Catalogue
+
+log = logging.getLogger(__name__)
 
 _OF_ONE_MODEL = {"model", "trust_remote_code", "chat_template", "adapter", "pooling", "draft_model"}
 """Outside a model's table, these are meant for the model that is named beside them."""
@@ -58,7 +61,8 @@ class Configuration:
         if self._file.models:
             from ds4.model.source.find import default_model
 
-            table = self._table(self._full_name(name or default_model()))
+            table = self._table(full_name := self._full_name(name or default_model()))
+            self._warn_of_unused_tables({full_name, *(m.name for m in self.catalogue.models())})
         return self._read(self._defaults | self._shared | table | self._given | {"model": name})
 
     def other_settings(self, name: str) -> Settings:
@@ -80,6 +84,15 @@ class Configuration:
             return next(listed, Path(os.path.abspath(path)).name)  # noqa: PTH100
         entry = self.catalogue.entry(name)
         return entry.name if entry else name
+
+    def _warn_of_unused_tables(self, names: set[str]) -> None:
+        """It is no error, because the model may be pulled later or lie on an absent disk."""
+        for key in self._file.models:
+            place = f'The config file\'s [models."{key}"]'
+            if not (matches := matching_names(key, names)):
+                log.warning("%s names no local model%s", place, suggestion(key, names))
+            elif len(matches) > 1:
+                log.warning("%s is ignored: it could be %s", place, " or ".join(sorted(matches)))
 
     def _table(self, name: str) -> Values:
         if not self._file.models:

@@ -17,6 +17,7 @@ TEMPLATE = "{% for m in messages %}\n{{ m.content }}\n{% endfor %}Ahoy"
     [
         ("mine.jinja", TEMPLATE.encode()),
         ("mine.txt", TEMPLATE.replace("\n", "\r\n").encode("utf-16")),
+        ("MINE.JSON", json.dumps({"chat_template": TEMPLATE}).encode()),
         ("tokenizer_config.json", json.dumps({"chat_template": TEMPLATE}).encode("utf-8-sig")),
     ],
 )
@@ -32,6 +33,7 @@ def test_a_template_is_read_as_people_save_it(tmp_path, name, data):
         ("broken.jinja", "\n{% for %}", "line 2"),
         ("go.tmpl", "{{ .Prompt }}", "line 1"),
         ("deaf.jinja", "Hello", "leaves out the user's message"),
+        ("slip.json", '{"chat_template": "x",\n}', r"not valid JSON.*line \d"),
         ("other.json", "{}", "chat_template"),
     ],
 )

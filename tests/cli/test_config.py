@@ -128,3 +128,14 @@ def test_an_error_names_the_file_and_the_cause(write, tmp_path, text, complaint)
         configured()
     assert str(raised.value).startswith(str(tmp_path / "config.toml"))
     assert complaint in str(raised.value)
+
+
+def test_a_table_that_means_no_model_or_several_gets_a_warning(sample, write, tmp_path, caplog):
+    shutil.copytree(tmp_path / "models/a/first", tmp_path / "models/b/first")
+    tables = "".join(f"[models.{name}]\nctx = 9\n" for name in ("secnod", "first", "second"))
+    write(f'model-dir = "models"\n{tables}')
+    configured("-m", "second").settings()
+    assert caplog.messages == [
+        'The config file\'s [models."secnod"] names no local model. Did you mean b/second?',
+        'The config file\'s [models."first"] is ignored: it could be a/first or b/first',
+    ]

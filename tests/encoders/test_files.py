@@ -104,6 +104,7 @@ def test_a_named_pooling_is_refused_where_it_cannot_serve(copy_of, opened, tiny_
         ("1_Pooling/config.json", {"pooling_mode": "median"}, "must name a pooling"),
         ("modules.json", [{"type": "a.Transformer", "path": ""}], "lists Transformer; ds4 runs"),
         ("modules.json", [{"type": "a.Pooling", "path": "../other"}], "outside the model's own"),
+        ("sentence_bert_config.json", {"max_seq_length": "160"}, "must be a number, not '160'"),
         ("modules.json", {"type": "Pooling"}, "not a list of modules"),
         ("config_sentence_transformers.json", {"default_prompt_name": "x"}, "lacks its text"),
     ],

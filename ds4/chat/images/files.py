@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Self
+from urllib.parse import unquote
 
 import numpy as np
 import PIL.Image
@@ -85,7 +86,7 @@ def _inline_bytes(image: Image) -> bytes:
     if isinstance(text, bytes):
         return text
     if header := _DATA_URL.match(text or ""):
-        text = (text or "")[header.end() :]
+        text = unquote((text or "")[header.end() :])
     elif text is None or _URL_OR_PATH.match(text):
         problem = "only inline image data is read, never a URL, a path or a file id: send base64"
         raise _fault(image.place, problem)

@@ -163,10 +163,12 @@ def load_template(tokenizer: Tokenizer, file: Path | None) -> Template:
     if file is None:
         return Template(tokenizer)
     source = read_prompt(file)
-    if file.suffix == ".json":
+    if file.suffix.lower() == ".json":
         try:
             source = json.loads(source)["chat_template"].removeprefix("\ufeff")
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except ValueError as error:
+            raise ModelError(f"{file} is not valid JSON ({error})") from None
+        except (LookupError, TypeError, AttributeError):
             raise ModelError(f'{file} is no JSON object with a "chat_template" text') from None
     try:
         return Template(tokenizer, source)

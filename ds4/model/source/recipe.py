@@ -61,6 +61,9 @@ def read_recipe(source: ModelSource, pooling: Pooling | None = None) -> Recipe:
     default = general.get("default_prompt_name")
     if default is not None and default not in prompts:
         raise ModelError(f"{source.name} names the default prompt {default!r}, but lacks its text")
+    if (length := own.get("max_seq_length")) is not None and type(length) not in (int, float):
+        path = source.path / "sentence_bert_config.json"
+        raise ModelError(f"{path}: max_seq_length must be a number, not {length!r}")
     # tokenizer.json has a length too, but that is left over from training.
     stated = own.get("max_seq_length") or source.files["tokenizer_config.json"].get(
         "model_max_length"

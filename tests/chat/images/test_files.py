@@ -95,6 +95,7 @@ def test_every_spelling_of_the_bytes_is_the_same_image():
         in_base64(data),
         data_url(data, "image/png"),
         data_url(data, "application/octet-stream;charset=utf-8"),
+        data_url(data).replace("+", "%2B").replace("=", "%3D"),
         base64.encodebytes(data).decode(),
         base64.urlsafe_b64encode(data).decode().rstrip("="),
     ]
