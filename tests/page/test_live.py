@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from ds4.service.events import Output, Progress
 from ds4.service.models.loader import ModelLoader
 from tests.server.deployment import ANSWER, deploy, held
-from tests.server.test_models import several
+from tests.server.several import several
 from tests.support.script import Script
 
 # It leaves no pause in which a warm request could start.

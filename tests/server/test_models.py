@@ -1,7 +1,6 @@
 """Several models in one server, through the real engine and the clients' SDKs."""
 
 import json
-import math
 import re
 import shutil
 import subprocess
@@ -9,96 +8,30 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from datetime import UTC, datetime
+from contextlib import contextmanager
 from itertools import product
 
-import httpx2
 import mlx.core as mx
 import ollama
 import psutil
 import pytest
 
-from ds4.cli.configuration import Configuration
-from ds4.cli.options import add_settings, new_parser
 from ds4.errors import ModelError
-from ds4.model.library.catalogue import Catalogue
-from ds4.server.common.keep_alive import read_keep_alive
 from ds4.service.models import loader
-from ds4.service.models.loader import ModelLoader, open_registry
+from ds4.service.models.loader import ModelLoader
 from tests.server.deployment import (
     BODIES,
     CITY,
     HELLO,
     WEATHER,
-    Deployment,
     assert_refused,
     parse_frames,
     raw_request,
     wait_until,
 )
+from tests.server.several import ANSWERS, CHAT, MB, ONE_AT_A_TIME, loaded, several, states
 from tests.support.disk import stored_files
 from tests.support.encoders import build_encoder
-from tests.support.hub import serving_hub
-from tests.support.script import Script
-from tests.support.serving import serving
-
-CHAT = "/v1/chat/completions"
-MB = 1 << 20
-HEAVY = {"intermediate_size": 4096}
-"""About 6.5 MB of weights."""
-ONE_AT_A_TIME = 14
-ANSWERS = {"first": "Ahoy matey!", "second": "Howdy partner!"}
-
-
-@pytest.fixture(scope="module")
-def folder(tiny_model, tmp_path_factory):
-    """Two thinking models that can be told apart by their answers, and one that calls a tool."""
-    root = tmp_path_factory.mktemp("models")
-    scripts = {
-        "first": Script(answer=("Ahoy", " matey!")),
-        "second": Script(answer=("Howdy", " partner!")),
-        "caller": Script(call=("get_weather", CITY)),
-    }
-    for seed, (name, script) in enumerate(scripts.items()):
-        shutil.copytree(tiny_model(script=script, config=HEAVY, seed=seed).path, root / name)
-    return root
-
-
-@contextmanager
-def several(
-    folder, default="first", *, keep_alive=5.0, idle=math.inf, manages=False, flags=(), **settings
-):
-    """`flags` are read as the command reads them, and `settings` then apply to every model."""
-    parser = new_parser("ds4-server", "")
-    add_settings(parser)
-    plain = ["-m", str(folder / default), "--kernels", "off", "--spec-type", "none"]
-    given = Configuration(parser.parse_args([*plain, *map(str, flags)]))
-    with ExitStack() as stack:
-        models = open_registry(
-            replace(given.settings(), **settings),
-            lambda name: replace(given.other_settings(name), **settings),
-            Catalogue([folder]),
-            idle,
-        )
-        stack.callback(models.pool.close)
-        url = stack.enter_context(serving(models, keep_alive=keep_alive, manages=manages))
-        http = stack.enter_context(httpx2.Client(base_url=url, timeout=120, trust_env=False))
-        yield Deployment(None, models, url, http, stack)
-
-
-# Neither outlives its test, since all the models of a process draw on one budget.
-@pytest.fixture
-def roomy(folder):
-    with several(folder) as server:
-        yield server
-
-
-@pytest.fixture
-def tight(folder):
-    with several(folder, memory_mb=ONE_AT_A_TIME, keep_alive=0.02) as server:
-        yield server
 
 
 @contextmanager
@@ -118,14 +51,6 @@ def slow_loads(then=None):
             yield may_load
         finally:
             may_load.set()
-
-
-def loaded(server):
-    return {model.model for model in server.ollama.ps().models}
-
-
-def states(server):
-    return {entry["id"]: entry["state"] for entry in server.http.get("/v1/models").json()["data"]}
 
 
 def test_the_lists_have_every_model_with_the_default_first_and_load_none(folder):
@@ -325,91 +250,6 @@ def test_flags_that_name_files_or_grant_trust_cover_the_default_model_only(folde
         assert "--trust-remote-code" in server.send(CHAT, model="coded").text
         server.ollama.show("coded")
     assert not (tmp_path / "ran").exists()
-
-
-@pytest.mark.parametrize(
-    ("spellings", "seconds"),
-    [
-        ([None, ""], None),
-        ([0, 0.0, "0", "0s", "-0m"], 0),
-        ([5400, 5400.0, "5400", "90m", "1h30m", "1.5h", "+1h29m60000ms"], 5400),
-        ([0.5, "500ms", ".5s", "500000µs"], 0.5),
-        ([-1, "-1", "-1m", "-1h30m", 10**400, 1e300], math.inf),
-    ],
-)
-def test_keep_alive_in_each_of_ollamas_spellings(spellings, seconds):
-    assert {read_keep_alive(spelling) for spelling in spellings} == {seconds}
-
-
-@pytest.mark.parametrize("wrong", ["soon", "5 m", "5d", "m", "1h30", True, [5], "1" * 99])
-def test_a_wrong_keep_alive_is_ignored_with_a_warning(wrong, caplog):
-    assert read_keep_alive(wrong) is None
-    assert "keep_alive" in caplog.text
-
-
-def test_empty_requests_load_and_unload_and_keep_alive_sets_the_expiry(folder):
-    with several(folder, idle=600) as server:
-        client = server.ollama
-
-        def minutes_left():
-            models, now = client.ps().models, datetime.now(UTC)
-            return {m.model: (m.expires_at - now).total_seconds() / 60 for m in models}
-
-        assert client.generate("second").done_reason == "load"
-        assert 5 < minutes_left()["second"] <= 10 < 1e6 < minutes_left()["first"]
-        client.chat("second", HELLO, keep_alive="2h")
-        assert 100 < minutes_left()["second"] <= 120
-        assert client.chat("second", keep_alive=0).done_reason == "unload"
-        client.chat("first", HELLO, keep_alive=0)
-        wait_until(lambda: not server.http.get("/health").json()["memory"]["weight_bytes"])
-        assert (loaded(server), server.http.get("/health").status_code) == (set(), 200)
-        assert client.chat("any", HELLO).message.content == ANSWERS["first"]
-        assert minutes_left()["first"] > 1e6
-
-
-def test_one_model_alone_ignores_keep_alive(talker):
-    talker.ollama.generate("any", keep_alive=0)
-    talker.ollama.chat("any", HELLO, keep_alive=0)
-    assert loaded(talker) == {talker.service.info.name}
-
-
-def test_without_management_only_a_model_that_is_there_can_be_pulled(roomy, folder):
-    assert roomy.ollama.pull("second").status == "success"
-    assert [line.status for line in roomy.ollama.pull("first", stream=True)] == ["success"]
-    absent = roomy.send("/api/pull", model="owner/absent")
-    assert "--allow-model-management" in assert_refused(absent, 403)
-    assert "model" in assert_refused(roomy.send("/api/pull"), 400)
-    deletion = roomy.http.request("DELETE", "/api/delete", json={"model": "second"})
-    assert "--allow-model-management" in assert_refused(deletion, 403)
-    assert (folder / "second").exists()
-
-
-def test_with_management_a_model_is_pulled_used_and_deleted(folder, tmp_path, monkeypatch):
-    name = "owner/pulled"
-    with (
-        serving_hub(name, folder / "second", tmp_path, monkeypatch) as hub,
-        several(folder, manages=True) as server,
-    ):
-        client = server.ollama
-        assert client.chat(name, HELLO).model == "first"
-        assert not hub.requests
-        *_, progress, last = client.pull(name, stream=True)
-        assert (last.status, progress.total > 6 * MB) == ("success", True)
-        assert client.pull("pulled").status == client.pull("second").status == "success"
-        assert client.chat("pulled", HELLO).message.content == ANSWERS["second"]
-        with pytest.raises(ollama.ResponseError, match="owner/absent"):
-            list(client.pull("owner/absent", stream=True))
-
-        for kept, cause in [("first", "default"), ("second", "deletes nothing"), ("x", "no local")]:
-            with pytest.raises(ollama.ResponseError, match=cause):
-                client.delete(kept)
-        lease = server.service.acquire(server.service.find(name))
-        with pytest.raises(ollama.ResponseError, match="in use"):
-            client.delete(name)
-        lease.release()
-        assert client.delete(name).status == "success"
-        assert (loaded(server), set(states(server))) == ({"first"}, {"first", "second", "caller"})
-        assert not list(tmp_path.glob("models--*"))
 
 
 def test_an_embedding_model_stays_loaded_while_chat_models_are_swapped(folder, tmp_path):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ds4.engine.executor import Executor
 from ds4.model import memory
-from tests.server.test_models import several
+from tests.server.several import several
 from tests.support.script import Script
 
 
