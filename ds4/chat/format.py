@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import partial
 from itertools import chain
 
-from ds4.chat.conversation import Chat, Infill, Message
+from ds4.chat.conversation import Chat, Infill
 from ds4.chat.discovery.capabilities import learn_capabilities
 from ds4.chat.discovery.thinking import find_thinker
 from ds4.chat.encoding.cuts import Cuts
@@ -30,7 +30,7 @@ from ds4.chat.tokenizer import Tokenizer, whole_characters
 from ds4.errors import RequestError
 
 
-class ChatFormat:
+class ChatFormat(PromptBuilder):
     """Learned from a tokenizer and its template at load. Safe to use from several threads."""
 
     def __init__(
@@ -49,7 +49,7 @@ class ChatFormat:
         A prompt far past `context` is refused before all of it is tokenized. `template`
         replaces the model's own chat template. `vision` is how it takes images, or why it cannot.
         """
-        self._tokenizer, self._vocabulary, self._context = tokenizer, vocabulary, context
+        self._vocabulary = vocabulary
         self.template = template = template or Template(tokenizer)
         self.thinker = thinker = find_thinker(template, tokenizer)
         self.capabilities = capabilities = learn_capabilities(template, tokenizer, thinker)
@@ -88,13 +88,11 @@ class ChatFormat:
         )
         used = template.source + capabilities.sample
         cuts = Cuts(tokenizer, [control for control in escaper.controls if control in used])
-        self._encoder = Encoder(tokenizer, cuts)
-        self._builder = PromptBuilder(
+        super().__init__(
             tokenizer=tokenizer,
             renderer=renderer,
-            encoder=self._encoder,
-            plan=self._plan,
-            think=think,
+            encoder=Encoder(tokenizer, cuts),
+            thinks_by_default=think,
             context=context,
             clock=clock,
             vision_refusal=refusal,
@@ -103,30 +101,10 @@ class ChatFormat:
         self.named_tokens = tokenizer.named
         self.can_infill = self._infill is not None
 
-    def lower_context(self, context: int) -> None:
-        self._context = self._builder.context = context
-
-    def prompt(self, chat: Chat) -> Prompt:
-        return self._builder.prompt(chat)
-
-    def prompt_text(self, chat: Chat) -> str:
-        return self._builder.text(chat)
-
-    def count(self, chat: Chat) -> int:
-        return self._builder.count(chat)
-
-    def next_prefix(self, chat: Chat, reply: Message) -> Prompt | None:
-        """What the conversation's next prompt will start with. None if that cannot be told."""
-        return self._builder.next_prefix(chat, reply)
-
-    def message_at(self, chat: Chat, position: int) -> int | None:
-        """The index of the message that a token of the prompt lies in, or follows."""
-        return self._builder.message_at(chat, position)
-
     def raw_prompt(self, text: str) -> Prompt:
         """Here a control token's spelling is that token."""
-        tokens = self._encoder.encode(text, "prompt", self._context, literals=False).tokens
-        return Prompt(self._tokenizer.as_document(text, tokens), partial(whole_characters, text))
+        tokens = self.encoder.encode(text, "prompt", self.context, literals=False).tokens
+        return Prompt(self.tokenizer.as_document(text, tokens), partial(whole_characters, text))
 
     def token_prompt(self, tokens: Sequence[int], field: str = "prompt") -> Prompt:
         """Raises a RequestError for an id that the model does not have."""
@@ -142,10 +120,10 @@ class ChatFormat:
         if self._infill is None:
             raise RequestError("this model has no tokens for filling in the middle", "suffix")
         texts = [infill.prefix, infill.suffix, infill.middle, *chain(*infill.files)]
-        check_total_length(texts, self._tokenizer, self._context, "prompt")
+        check_total_length(texts, self.tokenizer, self.context, "prompt")
         text = self._infill.write(infill)
-        encoding = self._encoder.encode(text, "prompt", self._context)
-        tokens = self._tokenizer.as_document("", encoding.tokens)
+        encoding = self.encoder.encode(text, "prompt", self.context)
+        tokens = self.tokenizer.as_document("", encoding.tokens)
         # The other files stay the same while the user types in this one.
         marks = (tokens.index(self._infill.first_id) + 1,) if infill.files else ()
         spell = partial(self._escaper.unescape, text)
@@ -159,26 +137,26 @@ class ChatFormat:
         `add_special` adds BOS as a raw prompt gets it. Without `parse_special`, a control token's
         spelling stays text, as it does in a message.
         """
-        check_total_length([text], self._tokenizer, self._context, "content")
+        check_total_length([text], self.tokenizer, self.context, "content")
         text = text if parse_special else self._escaper.escape(text)
-        tokens = self._encoder.encode(text, "content", None, literals=not parse_special).tokens
-        return self._tokenizer.as_document(text, tokens) if add_special else tokens.tolist()
+        tokens = self.encoder.encode(text, "content", None, literals=not parse_special).tokens
+        return self.tokenizer.as_document(text, tokens) if add_special else tokens.tolist()
 
     def parser(
         self, prompt: Prompt, stop: Sequence[str], *, ignore_eos: bool = False
     ) -> ReplyParser:
         plan = replace(prompt.plan, controls=None) if ignore_eos else prompt.plan
-        return ReplyParser(self._tokenizer, plan, stop, self.call_memory)
+        return ReplyParser(self.tokenizer, plan, stop, self.call_memory)
 
     def build_token_trie(self) -> None:
         """Does now what the first grammar would otherwise do, which stops every other thread."""
         self._rules.build_token_trie()
 
     def token_bytes(self, id: int) -> bytes:
-        return self._tokenizer.token_bytes(id)
+        return self.tokenizer.token_bytes(id)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(tokens)
+        return self.tokenizer.decode(tokens)
 
     def _plan(self, chat: Chat, rendering: Rendering, opening: Opening) -> ReplyPlan:
         tools, choice = self.capabilities.tools, chat.tool_choice

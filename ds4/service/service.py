@@ -182,7 +182,7 @@ class Service:
         context = self.info.context_beside_tower
         if self.info.sees and context and context < self.info.context:
             log.warning("Context cut to the %d tokens that fit beside the vision tower", context)
-            self.chat_format.lower_context(context)
+            self.chat_format.context = context
             self.info = replace(self.info, context=context)
 
     def _with_defaults(self, chat: Chat) -> ChatRequest:

@@ -112,7 +112,7 @@ def test_twenty_swaps_under_concurrent_requests_lose_no_cache_and_no_memory(fold
             assert not any(part() for part in services[-1])
             resident.append((mx.get_active_memory(), psutil.Process().memory_info().rss))
         service = start(*arguments)
-        services.append([weakref.ref(service), weakref.ref(service.chat_format._tokenizer)])
+        services.append([weakref.ref(service), weakref.ref(service.chat_format.tokenizer)])
         return service
 
     def converse(server, name, topic):

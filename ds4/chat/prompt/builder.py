@@ -2,6 +2,7 @@
 
 import json
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -33,16 +34,14 @@ class _Encoded:
     encoding: Encoding
 
 
-@dataclass(kw_only=True)
-class PromptBuilder:
-    """Safe to use from several threads. A chat that cannot be served raises a RequestError."""
+@dataclass(kw_only=True, eq=False)
+class PromptBuilder(ABC):
+    """The part of `ChatFormat` that takes chats. One that cannot be served raises RequestError."""
 
     tokenizer: Tokenizer
     renderer: Renderer
     encoder: Encoder
-    plan: Callable[[Chat, Rendering, Opening], ReplyPlan]
-    """Says how the reply to a rendered chat is to be read and constrained."""
-    think: bool
+    thinks_by_default: bool
     context: int | None
     clock: Callable[[], datetime]
     vision_refusal: str
@@ -57,7 +56,7 @@ class PromptBuilder:
             served, rendering, encoding = encoded.chat, encoded.rendering, encoded.encoding
             by_default = bool(served.continue_last) and chat.continue_last is None
             try:
-                plan = self.plan(served, rendering, encoded.opening)
+                plan = self._plan(served, rendering, encoded.opening)
             except RequestError:
                 if not by_default:
                     raise
@@ -83,10 +82,10 @@ class PromptBuilder:
         with _deep_json_refused():
             return len(self._encode_to_fit(chat).encoding.tokens)
 
-    def text(self, chat: Chat) -> str:
+    def prompt_text(self, chat: Chat) -> str:
         """The chat's prompt as text, with no turn dropped. Nothing is tokenized."""
         with _deep_json_refused():
-            rendering = self._rendering(self._admitted(chat), self.think)
+            rendering = self._rendering(self._admitted(chat), self.thinks_by_default)
             text = rendering.images.readable(rendering.opening().text)
             return self.renderer.escaper.unescape(text)
 
@@ -94,9 +93,7 @@ class PromptBuilder:
         """What the conversation's next prompt will start with. None if that cannot be told."""
         try:
             history = with_reply(self._admitted(chat), reply)
-            rendering = Rendering(
-                self.renderer, history, think=self.think, now=self.clock(), predicting=True
-            )
+            rendering = self._rendering(history, self.thinks_by_default, predicting=True)
             encoding, length = predict_prefix(rendering, self.encoder)
             marks = self._marks.of_prefix(rendering, encoding)
         except Exception:  # A prediction only saves time, so a failure must not fail anything.
@@ -113,6 +110,10 @@ class PromptBuilder:
             return locate_message(self._admitted(chat), position, self.encoder, self._render)
         except RequestError:
             return None
+
+    @abstractmethod
+    def _plan(self, chat: Chat, rendering: Rendering, opening: Opening) -> ReplyPlan:
+        """Says how the reply to a rendered chat is to be read and constrained."""
 
     def _encode_to_fit(self, chat: Chat) -> _Encoded:
         """The result is still too long if the chat may not, or cannot, be shortened enough."""
@@ -131,7 +132,7 @@ class PromptBuilder:
         return self._encode(shorter)
 
     def _encode(self, chat: Chat) -> _Encoded:
-        rendering = self._rendering(chat, self.think)
+        rendering = self._rendering(chat, self.thinks_by_default)
         opening = rendering.opening()
         encoding = self.encoder.encode(opening.text, "messages", self.context)
         return _Encoded(chat, rendering, opening, encoding)
@@ -156,11 +157,11 @@ class PromptBuilder:
         check_total_length(texts, self.tokenizer, self.context, "messages")
         return _decided(chat)
 
-    def _rendering(self, chat: Chat, think: bool) -> Rendering:
-        return Rendering(self.renderer, chat, think=think, now=self.clock())
+    def _rendering(self, chat: Chat, think: bool, predicting: bool = False) -> Rendering:
+        return Rendering(self.renderer, chat, think=think, now=self.clock(), predicting=predicting)
 
     def _render(self, chat: Chat) -> str:
-        return self._rendering(chat, self.think).opening().text
+        return self._rendering(chat, self.thinks_by_default).opening().text
 
 
 def _decided(chat: Chat) -> Chat:
