@@ -56,15 +56,14 @@ class Budget:
         return self.total_bytes - self.weight_bytes - self.scratch_bytes
 
     def cache_bytes_beside(self, weight_bytes: int) -> int:
-        """What `cache_bytes` would be with that many more bytes of weights."""
-        total_bytes, weights = self.total_bytes, self.weight_bytes + weight_bytes
-        larger = replace(self.allowance, most_bytes=total_bytes, weight_bytes=weights, fixed=True)
-        return replace(self, allowance=larger).cache_bytes
+        """`cache_bytes` with that many more bytes of weights, and no other model loaded."""
+        alone = replace(self.allowance, weight_bytes=self.weight_bytes + weight_bytes, fixed=True)
+        return replace(self, allowance=alone).cache_bytes
 
     @cached_property
     def _most_cache_bytes(self) -> int:
-        """`cache_bytes` with no other model loaded. Limits that are set once derive from it."""
-        return replace(self, allowance=replace(self.allowance, fixed=True)).cache_bytes
+        """Limits that are set once derive from it."""
+        return self.cache_bytes_beside(0)
 
     @property
     def marks(self) -> int:
@@ -108,9 +107,8 @@ class Budget:
 
     def longest(self, most_tokens: int, more_weight_bytes: int = 0) -> int:
         """The longest sequence that fits alone, if the weights grow by that many bytes."""
-        weights = self.weight_bytes + more_weight_bytes
-        alone = replace(self, allowance=replace(self.allowance, weight_bytes=weights, fixed=True))
-        return bisect_right(range(1, most_tokens + 1), alone.cache_bytes, key=self.sequence_bytes)
+        cache_bytes = self.cache_bytes_beside(more_weight_bytes)
+        return bisect_right(range(1, most_tokens + 1), cache_bytes, key=self.sequence_bytes)
 
     def store_limits(self, settings: Settings, own_context: int | None) -> StoreLimits:
         if settings.checkpoint_mb is not None:

@@ -175,7 +175,8 @@ class ImageEncoder:
         if budget.cache_bytes_beside(size) < max(sequence_bytes, 1):
             raise RequestError(
                 f"the vision tower needs {size / MB:.0f} MB, which with this prompt does not fit "
-                f"in the memory budget of {budget.total_bytes / MB:.0f} MB; raise --memory-mb"
+                f"in the memory budget of {budget.allowance.most_bytes / MB:.0f} MB; "
+                "raise --memory-mb"
             )
         log.info("Loading the vision tower: %.0f MB", self._vision.weight_bytes / MB)
         memory.add_weights(budget.allowance, size)

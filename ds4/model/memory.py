@@ -111,7 +111,7 @@ def draw(most_bytes: int, weight_bytes: int, settings: Settings, shared: bool = 
     with _lock:
         _allowances[threading.current_thread()] = allowance
         _limit_mlx()
-    if allowance.total_bytes == weight_bytes:
+    if not (allowance.fixed or allowance._shared()[0]):
         log.warning("The loaded models leave no memory for this one's caches; close one of them")
     return allowance
 

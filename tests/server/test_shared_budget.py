@@ -5,7 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ds4.engine.executor import Executor
 from ds4.model import memory
-from tests.server.several import several
+from tests.server.deployment import ANSWER
+from tests.server.several import CHAT, several
+from tests.server.showing import chat_part
+from tests.support.pictures import noise, saved
 from tests.support.script import Script
 
 
@@ -34,3 +37,15 @@ def test_requests_that_do_not_fit_together_take_turns(tiny_model, tmp_path, monk
         assert list(pool.map(ask, ["first", "second"] * 2, range(70, 74))) == [20] * 4
     free_bytes = 4 * memory.MB - sum(service.info.weight_bytes for service in services)
     assert free_bytes * 3 / 8 < max(totals) <= free_bytes * 3 / 4
+
+
+def test_an_idle_model_does_not_keep_a_vision_tower_from_loading(
+    tiny_model, vision_model, tmp_path, monkeypatch
+):
+    shutil.copytree(tiny_model().path, tmp_path / "first")
+    shutil.copytree(vision_model("qwen3_5").path, tmp_path / "seer")
+    monkeypatch.setattr(memory, "_allowances", {})
+    content = [chat_part(saved(noise(1))), {"type": "text", "text": "word " * 120}]
+    with several(tmp_path, memory_mb=4) as server:
+        fields = {"model": "seer", "messages": [{"role": "user", "content": content}]}
+        assert server.post(CHAT, **fields)["choices"][0]["message"]["content"] == ANSWER

@@ -48,9 +48,10 @@ class Slot:
 
     @property
     def demand(self) -> Demand:
-        model, live_bytes = self.model, status_of(self.loaded).live_bytes if self.loaded else 0
-        weight_bytes = self.weight_bytes or model.weight_bytes
-        return Demand(model.name, weight_bytes, model.kind == "chat", live_bytes)
+        model, status = self.model, status_of(self.loaded) if self.loaded else Status()
+        # A loaded model's weights grow when it reads its vision tower.
+        weight_bytes = status.weight_bytes or self.weight_bytes or model.weight_bytes
+        return Demand(model.name, weight_bytes, model.kind == "chat", status.live_bytes)
 
 
 def status_of(loaded: Loaded) -> Status:
