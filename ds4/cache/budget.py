@@ -89,6 +89,8 @@ class Budget:
 
     def context(self, wanted: int | None, own: int | None) -> int:
         """The longest sequence to accept. One of that length always fits when it runs alone."""
+        if wanted == 1:
+            raise ModelError("a context of 1 token has no room for both a prompt and a reply")
         tokens = wanted or own or _CONTEXT_IF_UNSTATED
         if own and tokens > own:
             log.warning("Context of %d tokens cut to the model's own %d", tokens, own)

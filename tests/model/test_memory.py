@@ -6,8 +6,11 @@ import weakref
 import mlx.core as mx
 import pytest
 
+from ds4.errors import ModelError
 from ds4.model import device, memory
 from ds4.model.memory import MB
+from ds4.service.startup import start
+from ds4.settings import Settings
 from tests.support.driving import PATIENCE, WIDE, text
 
 PAGE = 16 << 10
@@ -127,3 +130,8 @@ def test_an_engine_limits_mlx_and_wires_only_what_it_loaded(drive, monkeypatch, 
         assert closed == 0
     else:
         assert wired == []
+
+
+def test_a_context_of_one_token_is_not_blamed_on_memory(tiny_model):
+    with pytest.raises(ModelError, match="a context of 1 token"):
+        start(Settings(model=str(tiny_model().path), kernels="off", context=1))
