@@ -16,9 +16,9 @@ Standing = Literal["fresh", "warmed", "check", "stale", "failed", "unparsed"]
 Mark = Literal["drafts", "loop", "history", "whole-call"]
 
 MARKS: dict[Mark, tuple[str, str]] = {
-    "drafts": ("†", "Inflated by drafts, so it depends on the text that the model wrote."),
-    "loop": ("‡", "Inflated: the model repeated itself, and the server drafted the repetition."),
-    "history": ("¶", "Inflated: the server drafted from its replies to earlier requests."),
+    "drafts": ("†", "Sped up by drafts, so it depends on the text that the model wrote."),
+    "loop": ("‡", "Sped up by a loop: the model repeated itself, and the server drafted that."),
+    "history": ("¶", "Sped up by drafts from the server's replies to earlier requests."),
     "whole-call": ("§", "Includes writing a tool call, which the server sent in one piece."),
 }
 """Why a figure cannot be taken at face value: the sign beside it, and the sign's note."""

@@ -3,7 +3,9 @@
 import contextlib
 import itertools
 import json
+import re
 from functools import partial
+from pathlib import Path
 
 from ds4.bench.client.exchange import TimedReply
 from ds4.bench.errors import BenchError
@@ -60,7 +62,7 @@ def agent(setup: Setup) -> str:
         f"Medians of {setup.sizes.turn_repeats} interleaved sessions of {len(STEPS)} requests, with"
         f" {prompt} prompt tokens and {generated} generated. Every server wrote the same replies"
         " and counted the same prompt tokens.",
-        f"llama-server's build is {played['llama-server'][0][0].fingerprint}."
+        _llama_build(played["llama-server"][0][0], setup.work / "llama-server.log")
         if has_llama
         else "llama-server was not run: it needs `--llama-server` and `--llama-python`.",
     ]
@@ -88,6 +90,13 @@ def check_same_work(played: dict[str, list[Session]]) -> None:
                         f"{name} differs from {first} in its {what} at {step!r}:"
                         f" {other!r:.80} against {value!r:.80}"
                     )
+
+
+def _llama_build(reply: TimedReply, log: Path) -> str:
+    """Its times depend on the instructions that it was built for, and conda-forge's has no AVX."""
+    _, _, features = log.read_text(errors="replace").partition("CPU : ")
+    names = re.findall(r"(\w+) = 1", features.partition("\n")[0])
+    return f"llama-server is {reply.fingerprint}, built with {', '.join(names) or 'unknown flags'}."
 
 
 def _bench(setup: Setup, peer: Peer) -> Bench:

@@ -39,7 +39,7 @@ def test_a_recurrent_model_computes_only_what_each_step_adds(tiny_model, tmp_pat
         benching(str(server.endpoint), tmp_path) as bench,
     ):
         rows = {row.label: row.values for row in agent.run(bench).rows}
-    whole, steps = rows.pop("whole session"), list(rows.values())
+    whole, steps = rows.pop("session"), list(rows.values())
     assert list(rows) == list(STEPS)
     assert rows["task"]["calls"] == 1
     assert rows["task"]["computed_percent"] > 85

@@ -5,7 +5,7 @@ import re
 import signal
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from html.parser import HTMLParser
 from importlib.metadata import version
 from pathlib import Path
@@ -13,17 +13,19 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ds4.bench import cli
-from ds4.bench.comparison import compare
+from ds4.bench import cli, versus
+from ds4.bench.comparison import Pair, compare
 from ds4.bench.errors import BenchError
 from ds4.bench.launch import launch
+from ds4.bench.render.markdown import versus_page
 from ds4.bench.render.page import comparison_page, report_page
 from ds4.bench.render.plot import BOTTOM, plot
 from ds4.bench.report import Chart, Report, Series
 from ds4.bench.suites import SUITES
 from ds4.bench.versus import OURS, PEER
+from ds4.kernels.verdict import Verdict
 from tests.bench.fake_server import fake_server
-from tests.bench.small import SMALL
+from tests.bench.small import SMALL, run
 from tests.support.script import Script
 
 SAMPLE = Path(__file__).with_name("report-v1.json")
@@ -67,7 +69,9 @@ def test_with_no_url_it_starts_and_stops_a_real_server(tiny_model, tmp_path, cap
     assert cold.values["computed_tokens"] > 4 * paused["computed_tokens"]
     shown = capsys.readouterr().out
     summary = shown[shown.rindex(report.model) :]
-    assert all(label in summary for label in ("Next turn", "cold", "Agent's wait", "computed"))
+    assert all(
+        label in summary for label in ("Next turn", "cold", "Agent's wait", "Agent's prefill")
+    )
     assert "Served at once" in shown
     assert "The cliff is a" in shown
 
@@ -94,6 +98,24 @@ def test_versus_gives_a_table_to_share(tiny_model, tmp_path, capsys, monkeypatch
         for report in (ours, theirs)
     ]
     assert sizes[0] == sizes[1]
+
+
+def test_the_shared_table_has_verdicts_but_no_text_that_could_hold_a_path(tmp_path):
+    private = "/Users/someone/model"
+    with fake_server(capital=private, model=private, token_seconds=0) as server:
+        report = run(server.url, tmp_path, *versus.SUITES, callers=(1,))
+    verdicts = [Verdict("matvec", "4|8", "kept", 1.5), Verdict("rope", "", "failed", None, private)]
+    doctor = {
+        "model": {"name": private, "architecture": "llama", "quantization": None},
+        "kernels": f"stock ops, because {private}/kernels.so did not load",
+        "verdicts": [asdict(verdict) for verdict in verdicts],
+    }
+    model = versus.Model("model", Path(private))
+    memory = Pair(report.headlines[0].measure, 1, 1)
+    shared = versus_page(versus.Match(model, compare(report, report), memory, doctor, SMALL))
+    assert "someone" not in shared
+    assert "| matvec | 4\\|8 | kept | 1.50× |\n| rope |  | failed | – |" in shared
+    assert "Do not trust these figures" in shared
 
 
 def test_a_server_that_cannot_start_shows_its_log(tmp_path):

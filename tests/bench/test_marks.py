@@ -48,7 +48,7 @@ def test_no_trend_is_drawn_through_an_inflated_rate(tmp_path, capsys):
     chart = report.sections[0].charts[0]
     assert [len(line.points) for line in chart.series] == [2, 1]
     assert "Decode is" in chart.sentence
-    assert "1 marked figure is left out" in chart.sentence
+    assert "1 marked figure is in the table only" in chart.sentence
 
     comparison = compare(report, report)
     ratios = [[pair.ratio for pair in pairs][3] for _, pairs in comparison.sections[0].rows]
@@ -58,10 +58,10 @@ def test_no_trend_is_drawn_through_an_inflated_rate(tmp_path, capsys):
         shown = capsys.readouterr().out
         assert re.search(r"^300 .*†", shown, re.MULTILINE)
         assert not re.search(r"^70 .*†", shown, re.MULTILINE)
-        assert "† Inflated by drafts" in shown
+        assert "† Sped up by drafts" in shown
     for html in (page.report_page(report), page.comparison_page(comparison)):
         assert re.search(r"tok/s<abbr [^>]*>†", html)
-        assert "† Inflated by drafts" in html
+        assert "† Sped up by drafts" in html
 
 
 def test_no_suite_draws_a_conclusion_from_a_loop(tmp_path):

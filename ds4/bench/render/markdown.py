@@ -9,6 +9,9 @@ from ds4.bench.suites.agent import CALLS, SHARE, WAIT, WHOLE_SESSION
 from ds4.bench.suites.tables import COMPUTED, DECODE, FIRST_TOKEN, GENERATED, PREFILL
 from ds4.bench.versus import OURS, PEER, Match
 
+# The reason why kernels are off may quote a compiler's error.
+_PATH = re.compile(r"\S*/\S+")
+
 # The suite, the row's label or position, the measure's key, and a title that may name the row.
 _FIGURES: tuple[tuple[str, str | int, str, str], ...] = (
     ("length", 0, FIRST_TOKEN.key, "First token, prompt of about {}"),
@@ -56,7 +59,7 @@ def versus_page(match: Match) -> str:
         + f" {PEER} ran first. Both got the same prompts, and ds4 drafted only where a row says so."
         + " The agent's tools were listed as text." * plan.agent_tools_as_text,
         *comparison.caveats,
-        _plain(f"Kernels: {doctor['kernels']}."),
+        _plain(f"Kernels: {_PATH.sub('…', doctor['kernels'])}."),
         table(("Kernel", "Shape", "Verdict", "Against stock"), verdicts) if verdicts else "",
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"

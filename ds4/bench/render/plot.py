@@ -65,7 +65,7 @@ def bars(chart: Chart, beside: Sequence[Chart] = ()) -> dict[str, list[Bar]]:
     everything = [line for each in (chart, *beside) for line in each.series]
     groups: dict[str, list[Bar]] = {}
     for position, category in enumerate(chart.categories):
-        for color, line in enumerate(line for line in chart.series if line.points):
+        for color, line in enumerate(chart.series):
             if (value := dict(line.points).get(position)) is not None:
                 top = max(
                     y for each in everything if each.unit == line.unit for _, y in each.points
@@ -83,18 +83,21 @@ def plot(chart: Chart, beside: Sequence[Chart] = ()) -> Plot:
     axes = {
         side: _axis(
             [line for line in everything if line.axis == side],
-            next(i for i, line in enumerate(drawn) if line.axis == side) if sides[1:] else None,
+            next(i for i, line in enumerate(chart.series) if line.axis == side)
+            if sides[1:]
+            else None,
         )
         for side in sides
     }
     places, ticks = _x_axis(sorted({x for line in drawn for x, _ in line.points}), chart)
 
     traces = []
-    for index, line in enumerate(drawn):
+    for line in drawn:
+        color = chart.series.index(line)
         top = axes[line.axis].top
         points = [Point(places[x], _height(y / top), show(y, line.unit)) for x, y in line.points]
         label = line.label + (f" ({line.axis} axis)" if sides[1:] else "")
-        traces.append(Trace(label, index, line.dashed, len(points) <= _MOST_MARKED_POINTS, points))
+        traces.append(Trace(label, color, line.dashed, len(points) <= _MOST_MARKED_POINTS, points))
     return Plot(chart, list(axes.values()), ticks, traces)
 
 

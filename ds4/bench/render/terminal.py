@@ -40,7 +40,7 @@ def print_report(report: Report) -> None:
         table = _table(section.row_title, measures, units=True)
         for row in section.rows:
             table.add_row(_text(row.label), *(_cell(row, measure) for measure in measures))
-        if section.rows:
+        if measures:
             console.print(table)
         _print_footnotes(console, section.marks)
         for chart in section.charts:

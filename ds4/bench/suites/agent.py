@@ -30,7 +30,7 @@ from ds4.bench.suites.tables import (
 WAIT = TOTAL.model_copy(update={"label": "Wait"})
 SHARE = Measure(key="computed_percent", label="Share computed", unit="%", better="lower")
 CALLS = Measure(key="calls", label="Calls", unit="count")
-WHOLE_SESSION = "whole session"
+WHOLE_SESSION = "session"
 
 _MEASURES = (WAIT, FIRST_TOKEN, PROMPT, COMPUTED, SHARE, GENERATED, CALLS)
 _NO_TOOLS = Finding(
@@ -52,7 +52,10 @@ def run(bench: Bench) -> Section:
         for index, step in enumerate(STEPS)
     ]
     whole = totals(WHOLE_SESSION, sessions, replays=replays)
-    waits = caption(_waits(whole), left_out(steps, WAIT, FIRST_TOKEN))
+    departures = _departures(sessions, as_text, plan.agent_reply_tokens)
+    waits = caption(_waits(whole), left_out(steps, WAIT, FIRST_TOKEN), departures)
+    first = whole.sound(FIRST_TOKEN.key)
+    detail = f"{len(STEPS)} requests" + (f"; {show(first, 's')} for first tokens" if first else "")
     prompts = show(whole.values[PROMPT.key], "count")
     return Section(
         suite="agent",
@@ -63,7 +66,7 @@ def run(bench: Bench) -> Section:
         " back as history. Wait runs from sending to the end of the response. Pauses are not"
         f" counted, nor is work that a server does in them: {plan.tool_seconds:g} s for a tool,"
         f" {plan.reading_seconds:g} s before the new turn and {plan.pause_seconds:g} s before the"
-        " regenerate." + _departures(sessions, as_text, plan.agent_reply_tokens),
+        " regenerate.",
         row_title="Request",
         measures=list(_MEASURES),
         rows=[*steps, whole],
@@ -71,8 +74,8 @@ def run(bench: Bench) -> Section:
             bar_chart("Wait", waits, steps, WAIT, FIRST_TOKEN),
             bar_chart("Prompt tokens", caption(_work(whole)), steps, PROMPT, COMPUTED),
         ],
-        headlines=headline(WAIT, whole, f"in all, for {len(STEPS)} requests", "Agent's wait")
-        + headline(SHARE, whole, f"of {prompts} prompt tokens", "Agent's prompts computed"),
+        headlines=headline(WAIT, whole, detail, "Agent's wait")
+        + headline(SHARE, whole, f"of its {prompts} prompt tokens", "Agent's prefill"),
         findings=[_NO_TOOLS] if dropped else [],
     )
 
@@ -150,9 +153,9 @@ def _work(whole: Row) -> str:
 def _departures(sessions: list[list[TimedReply]], as_text: bool, limit: int) -> str:
     """Sentences on how the sessions differed from a loop of real tool calls."""
     replies = [reply for session in sessions for reply in session]
-    text = " The tools were listed as text." if as_text else ""
+    text = " The tools were listed as text." if as_text and replies else ""
     if replies and not any(reply.calls for reply in replies):
         text += " No reply had a tool call, so the results went as the user's messages."
     if cut := sum(reply.finish_reason == "length" for reply in replies):
         text += f" {cut} of {len(replies)} replies were cut at {limit} tokens."
-    return text
+    return text.strip()

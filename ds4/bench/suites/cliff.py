@@ -42,19 +42,20 @@ def run(bench: Bench) -> Section:
         rows.append(table_row(f"{context:,}", values))
     rate, prefill, tail = (_lines(rows, measure) for measure in _MEASURES)
     omitted = left_out(rows, *(variant(WALL_RATE, route) for route in _ROUTES))
+    plain = "" if thought else "The model showed no reasoning, so this compares a plain chat."
+    ratio = caption(_worst_ratio(*rate), omitted, plain if tail[0].points else "")
     return Section(
         suite="cliff",
         title="The cliff",
         about="The cliff is a fall in a thinking chat's speed as its context grows, on a server"
         " that rebuilds its cache without the reasoning before it ends the response.",
         method="A thinking chat cut off by max_tokens, against /v1/completions. Generation is"
-        " timed from the first token to the end of the response, so it includes the final wait."
-        + ("" if thought else " This model showed no reasoning, so the chat is a plain one."),
+        " timed from the first token to the end of the response, so it includes the final wait.",
         row_title="Context",
         measures=[variant(measure, route) for measure in _MEASURES for route in _ROUTES],
         rows=rows,
         charts=[
-            log_chart("Generation by wall clock", caption(_worst_ratio(*rate), omitted), _X, *rate),
+            log_chart("Generation by wall clock", ratio, _X, *rate),
             log_chart(
                 "Wait after the last token", caption(trend("Chat's final wait", tail[0])), _X, *tail
             ),

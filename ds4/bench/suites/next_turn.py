@@ -21,6 +21,7 @@ from ds4.bench.suites.tables import (
 )
 
 _QUESTION = "Sum up these notes in one paragraph."
+_NO_ANSWER = "No first turn gave an answer to follow up."
 _MEASURES = (FIRST_TOKEN, PROMPT, CACHED, COMPUTED)
 
 
@@ -69,7 +70,7 @@ def run(bench: Bench) -> Section:
         measures=list(_MEASURES),
         rows=rows,
         charts=[
-            bar_chart("First token", caption(waits), rows, FIRST_TOKEN),
+            bar_chart("First token", caption(waits if openings else _NO_ANSWER), rows, FIRST_TOKEN),
             bar_chart(
                 "Cached tokens", caption(work or (waits and NO_CACHE_COUNTS)), rows, PROMPT, CACHED
             ),

@@ -121,7 +121,7 @@ def left_out(rows: Sequence[Row], *measures: Measure) -> str:
     marked = sum(measure.key in row.marks for row in rows for measure in measures)
     if not marked:
         return ""
-    return f"{marked} marked figure{' is' if marked == 1 else 's are'} left out: see the table."
+    return f"{marked} marked figure{' is' if marked == 1 else 's are'} in the table only."
 
 
 def caption(*sentences: str) -> str:
