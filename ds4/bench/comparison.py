@@ -77,12 +77,23 @@ def compare(a: Report, b: Report) -> Comparison:
         caveats.append(f"The runs differ in their settings: {', '.join(changed)}.")
     if any(a.machine.get(key) != b.machine.get(key) for key in ("processor", "cores", "memory")):
         caveats.append("The runs were made on different hardware.")
+    caveats += [
+        f"{tag} was written before figures were marked, and drafts may have sped up its rates."
+        for tag, report in (("A", a), ("B", b))
+        if _has_unmarked_drafts(report)
+    ]
     if any(_sessions_differ(section) for section in sections):
         caveats.append(
             "The agent's two sessions differ in length, as the model's replies did, so their waits"
             " are for different work."
         )
     return Comparison(a, b, sections, caveats)
+
+
+def _has_unmarked_drafts(report: Report) -> bool:
+    rows = [row for section in report.sections for row in section.rows]
+    marks = any("marks" in row.model_fields_set for row in rows)
+    return bool(rows) and not marks and any(request.drafted_tokens for request in report.requests)
 
 
 def _sessions_differ(section: PairedSection) -> bool:

@@ -102,10 +102,12 @@ def measure(
     plain, our_peak = run(OURS, ds4_command([*flags, "--spec-type=none"]), SUITES[:-1])
     drafted, _ = run(OURS, ds4_command(flags), SUITES[-1:], "server-with-drafts.log")
     joined = {
-        field: [*getattr(plain, field), *getattr(drafted, field)]
-        for field in ("findings", "sections", "requests")
+        "findings": list(dict.fromkeys(plain.findings + drafted.findings)),
+        "sections": plain.sections + drafted.sections,
+        "requests": plain.requests + drafted.requests,
+        "settings": plain.settings | {"suites": list(SUITES)},
     }
-    ours = plain.model_copy(update=joined | {"settings": theirs.settings})
+    ours = plain.model_copy(update=joined)
     return Match(model, compare(theirs, ours), Pair(_PEAK, their_peak, our_peak), doctor, plan)
 
 

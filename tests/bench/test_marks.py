@@ -85,6 +85,14 @@ def test_drafts_are_no_fault_where_they_are_the_subject(tmp_path):
     assert [section.marks for section in report.sections] == [set(), set()]
 
 
+def test_a_comparison_warns_of_a_report_from_before_marks(tmp_path):
+    with fake_server(timings=DRAFTS, token_seconds=0) as server:
+        report = run(server.url, tmp_path, "length")
+    stored = report.model_dump(exclude={"sections": {0: {"rows": {"__all__": {"marks"}}}}})
+    [caveat] = compare(Report.model_validate(stored), report).caveats
+    assert caveat.startswith("A was written before figures were marked")
+
+
 def test_a_median_is_marked_unless_most_of_its_figures_are_sound():
     assert middle([Figure(10), Figure(11), Figure(40, "loop")]) == (11, None)
     assert middle([Figure(10), Figure(40, "loop")]) == (25, "loop")
