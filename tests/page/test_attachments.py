@@ -59,6 +59,17 @@ def test_images_and_text_come_by_button_paste_and_drop(visit, vision_model):
         user.page.close()
 
 
+def test_a_message_waits_for_a_file_that_is_still_being_read(visit, talker):
+    user = visit(talker.url)
+    user.message.fill("Look")
+    drop_and_send = f"(file) => (({HAND_OVER})(file), composer.requestSubmit())"
+    user.page.evaluate(drop_and_send, ["drop", "a.bin", "", [255]])
+    expect(user.notice).to_contain_text("a.bin was not attached")
+    user.page.evaluate(drop_and_send, ["drop", "b.txt", "", list(b"Dropped")])
+    expect(user.answers).to_have_text([ANSWER])
+    assert user.last_history == ["b.txt:\n```\nDropped\n```\n\nLook"]
+
+
 def test_a_file_that_cannot_be_sent_is_refused_by_name(visit, talker):
     user = visit(talker.url)
     expect(user.page.get_by_role("status")).to_have_text("Ready")

@@ -1,6 +1,8 @@
 """Conversations are kept, found, renamed, deleted, exported and imported, in any number of tabs."""
 
 import json
+import random
+from base64 import b64encode
 
 from playwright.sync_api import expect
 
@@ -141,29 +143,39 @@ def test_tabs_keep_their_own_chats_settings_and_drafts(visit, talker):
     expect(two.message).to_have_value("Draft of two")
 
 
-# What a browser does when its quota is spent. No quota that a test can set takes effect at once.
-FILL_UP = """() => {
-    const { put } = IDBObjectStore.prototype;
-    window.makeRoom = () => (IDBObjectStore.prototype.put = put);
-    IDBObjectStore.prototype.put = () => { throw new DOMException("", "QuotaExceededError"); };
-}"""
-
-
 def test_a_full_store_says_so_and_saves_once_there_is_room(visit, talker):
-    user = visit(talker.url)
+    user = visit(f"{talker.url}/health")
+    devtools = user.page.context.new_cdp_session(user.page)
+    devtools.send("Storage.overrideQuotaForOrigin", {"origin": talker.url, "quotaSize": 1_000_000})
     user.page.evaluate('localStorage["ds4.conversation"] = localStorage["ds4.unsaved.x"] = "{"')
-    user.page.reload()
+    user.page.goto(talker.url)
+
+    def archive(name):
+        content = b64encode(random.Random(name).randbytes(1_500_000)).decode()
+        message = {"id": "m", "parent": None, "role": "user", "content": content, "createdAt": 0}
+        conversations = [{"id": name, "title": name, "messages": [message]}]
+        return {"format": "ds4-conversations", "version": 1, "conversations": conversations}
+
+    expect(user.message).to_be_enabled()
+    import_file(user, json.dumps(archive("Large")).encode())
+    expect(user.notice).to_contain_text("was not imported. The browser's storage is full")
     user.ask("Old")
     export(user)
     user.button("New chat").click()
     expect(user.questions).to_have_count(0)
-    user.page.evaluate(FILL_UP)
+
+    # From here on even the smallest write fails.
+    user.page.evaluate("""() => {
+        const { put } = IDBObjectStore.prototype;
+        window.makeRoom = () => void (IDBObjectStore.prototype.put = put);
+        IDBObjectStore.prototype.put = () => { throw new DOMException("", "QuotaExceededError"); };
+    }""")
     user.ask("New")
     expect(user.notice).to_contain_text("storage is full")
     expect(user.titles).to_have_text(["New", "Old"])
     assert [len(each["messages"]) for each in json.loads(export(user))["conversations"]] == [2, 2]
 
-    user.page.evaluate("void makeRoom()")
+    user.page.evaluate("makeRoom()")
     act_on(user, "Old", "Delete")
     expect(user.notice).not_to_contain_text("storage is full")
     expect(visit(user.page.url).answers).to_have_text([ANSWER])

@@ -136,7 +136,8 @@ class History:
             )
 
     def reload(self, tab):
-        if self.random.random() < 0.5:
+        if self.random.random() < 0.7:
+            tab.page.get_by_label("Reply limit").fill("1000")
             self.submit(tab, tab.message)
             self.maybe_wait(tab)
         with tab.page.expect_event("load"):

@@ -2,7 +2,7 @@
 
 import { button, element } from "../dom.js";
 
-export class FileList {
+export class AttachmentList {
   node = element("ul", { className: "files" });
   #files = null;
   #remove;

@@ -6,7 +6,7 @@ import { answerNow, currentRun, send, stop, warmComposer } from "../state/replyi
 import { state, subscribe } from "../state/state.js";
 import { isReady } from "../state/warming.js";
 import { editLastQuestion } from "../turns/transcript.js";
-import { FileList, onPastedFiles } from "./attachments.js";
+import { AttachmentList, onPastedFiles } from "./attachments.js";
 import { focusComposer, isComposing, showText, submitOnEnter } from "./typing.js";
 import { count } from "./units.js";
 
@@ -14,10 +14,12 @@ import { count } from "./units.js";
 const NOTABLE_TOKENS = 64;
 
 const key = () => composerKey(state.conversation);
+/** While files are being read, a promise of whether they could all be attached. */
+let attaching = null;
 
 export function mountComposer() {
   const area = byId("message");
-  const files = new FileList((file) => {
+  const files = new AttachmentList((file) => {
     detach(key(), file);
     warmComposer();
     focusComposer();
@@ -33,10 +35,11 @@ export function mountComposer() {
     event.preventDefault();
     editLastQuestion();
   });
-  area.form.onsubmit = (event) => {
+  area.form.onsubmit = async (event) => {
     event.preventDefault();
-    send();
+    const { conversation } = state;
     focusComposer();
+    if (!attaching || (await attaching)) send(conversation);
   };
   for (const [id, act] of [["stop", stop], ["answer-now", answerNow]]) {
     byId(id).onclick = () => {
@@ -64,7 +67,10 @@ export function mountComposer() {
 
 function acceptFiles(area) {
   const take = async (files) => {
-    await attach(key(), files);
+    const all = Promise.all([attaching ?? true, attach(key(), files)]);
+    const mine = (attaching = all.then((results) => results.every(Boolean)));
+    await mine;
+    if (attaching === mine) attaching = null;
     warmComposer();
   };
   const picker = byId("attach-files");

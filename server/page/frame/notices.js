@@ -3,7 +3,7 @@
 import { button, byId, element, setText } from "../dom.js";
 import { notify, state, subscribe } from "../state/state.js";
 
-const KINDS = ["storage", "error", "info"];
+const KINDS = ["storage", "error", "info", "deletion"];
 
 export function mountNotices() {
   const slots = KINDS.map((kind) => byId("notices").appendChild(element("div", { className: kind })));

@@ -69,7 +69,7 @@ export function removeSent(key, sent) {
   else setDraft(key, rest);
 }
 
-/** Adds the files that can be read, and names the others in a notice. */
+/** Adds the files that can be read, and names the others in a notice. Resolves to whether all were. */
 export async function attach(key, files) {
   const problems = [];
   notify("error");
@@ -85,6 +85,7 @@ export async function attach(key, files) {
     }
   }
   if (problems.length) notify("error", { text: problems.join("\n") });
+  return !problems.length;
 }
 
 export function detach(key, file) {

@@ -64,7 +64,9 @@ export async function remove(id) {
   if (held === state.conversation) leave(id);
   held?.absorb(stored?.messages ?? []);
   const record = held?.record ?? stored;
-  if (record) offerUndo([...(state.notices.info?.deleted ?? []), record], wasShown && id);
+  // A double click deletes twice.
+  const earlier = (state.notices.deletion?.deleted ?? []).filter((each) => each.id !== id);
+  if (record) offerUndo([...earlier, record], wasShown && id);
   // There may be room now for what did not fit.
   await save();
 }
@@ -73,12 +75,12 @@ function offerUndo(deleted, reopenedId) {
   const undo = async () => {
     const restoring = Promise.all(deleted.map((conversation) => database.save(conversation)));
     if (!(await reporting(restoring, "Nothing was restored."))) return;
-    notify("info");
+    notify("deletion");
     await refreshList();
     if (reopenedId) await open(reopenedId);
   };
   const what = deleted.length > 1 ? `${deleted.length} conversations` : `“${deleted[0].title}”`;
-  notify("info", { text: `Deleted ${what}.`, undo, deleted });
+  notify("deletion", { text: `Deleted ${what}.`, undo, deleted });
 }
 
 /** Resolves to an archive of the conversations, with what the database has not taken. */
@@ -98,8 +100,7 @@ export async function importArchive(file) {
   try {
     const ids = await database.merge(readArchive(await readText(file, MAX_IMPORT_MB)));
     const text = `Imported ${ids.length} ${ids.length === 1 ? "conversation" : "conversations"}.`;
-    // A pending undo is worth more than this news.
-    if (!state.notices.info?.undo) notify("info", { text });
+    notify("info", { text });
     await catchUp(state.conversation.id);
   } catch (error) {
     const cause = error instanceof DOMException ? `. ${causeOf(error)}` : `: ${error.message}.`;

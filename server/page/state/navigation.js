@@ -20,6 +20,8 @@ export async function startNavigation() {
   adoptReleasedDraft(location.hash.slice(1) || NEW_CHAT);
   addEventListener("popstate", () => load(location.hash.slice(1)));
   database.onChangeInOtherTab(catchUp);
+  // A tab that the browser froze in the background has missed what the others said.
+  document.addEventListener("visibilitychange", () => document.hidden || catchUp(state.conversation.id));
   onLeftBehind(() => recover().then(() => catchUp(state.conversation.id), () => {}));
   await Promise.all([load(location.hash.slice(1)), refreshList()]);
   database.dropAbandonedFiles().catch(() => {});
@@ -29,6 +31,7 @@ export async function startNavigation() {
 export function open(id) {
   if (id !== location.hash.slice(1)) history.pushState(null, "", addressOf(id));
   notify("error");
+  notify("info");
   return load(id);
 }
 

@@ -24,7 +24,7 @@ export const state = {
   server: { health: undefined, models: [], loading: null, defaults: {} },
   /** How far the server has read the next prompt ahead. See warming.js. */
   warmth: null,
-  /** At most one of each kind: error, storage and info. Each is {text, undo?, isOutage?}. */
+  /** At most one of each kind: error, storage, info and deletion. Each is {text, undo?, isOutage?}. */
   notices: {},
   /** The latest thing for a screen reader to say. */
   announcement: "",

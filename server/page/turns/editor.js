@@ -1,7 +1,7 @@
 // The box in which a message is edited. Sending it starts a branch, and the old one stays.
 
 import { button, element, setText } from "../dom.js";
-import { FileList, onPastedFiles } from "../frame/attachments.js";
+import { AttachmentList, onPastedFiles } from "../frame/attachments.js";
 import { isComposing, showText, submitOnEnter } from "../frame/typing.js";
 import { attach, detach, draftAt, dropDraft, editorKey, setDraft } from "../state/drafts.js";
 import { currentRun, resend } from "../state/replying.js";
@@ -24,7 +24,7 @@ export class Editor {
       dropDraft(key);
       dropWarmth();
     };
-    this.#files = new FileList((file) => {
+    this.#files = new AttachmentList((file) => {
       detach(key, file);
       warm();
     });

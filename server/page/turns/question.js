@@ -2,7 +2,7 @@
 
 import { copyButton } from "../copy.js";
 import { button, element } from "../dom.js";
-import { FileList } from "../frame/attachments.js";
+import { AttachmentList } from "../frame/attachments.js";
 import { focusComposer } from "../frame/typing.js";
 import { editorKey } from "../state/drafts.js";
 import { currentRun, requestReply, startEditing } from "../state/replying.js";
@@ -23,7 +23,7 @@ export class QuestionView {
     this.#message = message;
     this.#versions = new Versions(message);
     this.#retry = button("Get a reply", () => requestReply(message.id));
-    const files = new FileList();
+    const files = new AttachmentList();
     files.draw(message.files);
     const actions = [this.#retry, copyButton(() => message.content), button("Edit", () => this.edit())];
     this.#asTyped = [

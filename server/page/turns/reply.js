@@ -33,7 +33,9 @@ export class ReplyView {
       focusComposer();
     };
     this.#actions = { copy: copyButton(() => message.content), again: button("Regenerate", regenerate) };
-    this.node.append(element("footer", {}, this.#figures, ...Object.values(this.#actions), this.#versions.node));
+    const actions = element("div", { className: "actions" }, ...Object.values(this.#actions));
+    actions.append(this.#versions.node);
+    this.node.append(element("footer", {}, this.#figures, actions));
     this.node.setAttribute("aria-label", "Reply");
     this.#glimpse.setAttribute("aria-hidden", "true");
   }
