@@ -103,6 +103,9 @@ function container(token) {
       return link(token.attrGet("href"));
     case "ol":
       return part("ol", { start: token.attrGet("start") ?? 1 });
+    case "li":
+      // Numbers that skip or start again stay as they were written.
+      return part("li", token.info ? { value: Number(token.info) } : {});
     case "p":
       return part("p", { className: token.hidden ? "tight" : "" });
     case "th":

@@ -205,6 +205,13 @@ def test_arithmetic_names_paths_and_prices_come_out_as_written(visit, talker):
     assert [shown["html"].replace("strong>", "b>") for shown in marked_up] == [*MARKED_UP.values()]
 
 
+def test_a_list_keeps_its_numbers(visit, talker):
+    page = visit(talker.url).page
+    page.evaluate(RENDER, "1969. Moon\n1989. Wall\n1. Again")
+    numbers = page.locator("#shown li").evaluate_all("(all) => all.map((item) => item.value)")
+    assert numbers == [1969, 1989, 1]
+
+
 def test_cells_break_lines_and_keep_bars_and_tasks_have_boxes(visit, talker):
     page = visit(talker.url).page
     table = "| a | b | c |\n|-|-|-|\n| 1<br>2<BR />3 | `x | y` | `<br>` |\n"
