@@ -13,13 +13,17 @@ from ds4.server.http.body import invalid
 from ds4.server.http.limits import MAX_TOOLS
 from ds4.server.responses.builtin import BUILTINS
 
+# Only OpenAI's own servers or models can work these tools.
 _HOSTED = (
     "clock",
     "code_interpreter",
+    "computer",
+    "computer_use_preview",
     "file_search",
     "image_generation",
     "mcp",
     "programmatic_tool_calling",
+    "video_read",
     "web_search",
     "web_search_2025_08_26",
     "web_search_preview",

@@ -79,7 +79,6 @@ WRONG = [
     (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
     (RESPONSES, {"text": {"format": {"type": "json_schema", **UNFIT}}}, "text.format"),
     (RESPONSES, {"tools": [{"type": "fnction", "name": "f"}]}, "tools[0].type"),
-    (RESPONSES, {"tools": [{"type": "computer"}]}, "tools[0].type"),
     (RESPONSES, {"tools": [{"type": "shell"}, {"type": "custom", "name": "shell"}]}, "tools"),
     (RESPONSES, {"tool_choice": {"type": "shell"}}, "tool_choice"),
     (RESPONSES, {"background": True}, "background"),

@@ -1,10 +1,12 @@
 import json
 import re
 from functools import partial
+from typing import get_args, get_type_hints
 
 import jsonschema
 import openai
 import pytest
+from openai.types.responses import ToolParam
 
 from ds4.chat.conversation import Message, Thinking, ToolCall
 from ds4.errors import RequestError
@@ -91,6 +93,15 @@ def test_only_stored_responses_can_be_continued_and_without_their_instructions(t
     seconds = [talker.post(RESPONSES, previous_response_id=first["id"]) for first in firsts]
     plain, instructed = (second["usage"]["input_tokens"] for second in seconds)
     assert plain == instructed > firsts[0]["usage"]["input_tokens"]
+
+
+def test_every_type_of_tool_in_the_sdk_is_accepted(talker):
+    fields = [get_type_hints(shape)["type"] for shape in get_args(ToolParam)]
+    types = [name for field in fields for name in get_args(field)]
+    assert "computer" in types
+    for name in types:
+        body = {"input": "Hello", "tools": [{"type": name, "name": "f"}]}
+        assert talker.http.post(f"{RESPONSES}/input_tokens", json=body).is_success, name
 
 
 def test_a_custom_tool_in_a_namespace_beside_a_hosted_one(tiny_model):
