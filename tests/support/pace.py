@@ -3,12 +3,19 @@
 import gc
 import os
 import sys
+from contextlib import suppress
 
 import pytest
 
 # Many tests start a process, and each would otherwise compile transformers afresh.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+
+# MLX wakes its CPU thread for each op. Under this policy a woken thread does not interrupt the one
+# that is queueing ops, which nearly halves a tiny model's time. Threads and children inherit it.
+if sys.platform == "linux":
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 _FREEZE, _UNFREEZE = gc.freeze, gc.unfreeze
 
