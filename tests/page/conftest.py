@@ -37,6 +37,8 @@ def visit(browser):
         def open_tab(url):
             visitor = Visitor(context.new_page())
             visitor.page.goto(url)
+            # The page's scripts go on after its load event, and enable the composer last.
+            expect(visitor.page.locator("#message:disabled")).to_have_count(0)
             return visitor
 
         yield open_tab

@@ -159,6 +159,8 @@ def test_a_full_store_says_so_and_saves_once_there_is_room(visit, talker):
     expect(user.message).to_be_enabled()
     import_file(user, json.dumps(archive("Large")).encode())
     expect(user.notice).to_contain_text("was not imported. The browser's storage is full")
+    # The refused import may count against the quota for a while.
+    devtools.send("Storage.overrideQuotaForOrigin", {"origin": talker.url})
     user.ask("Old")
     export(user)
     user.button("New chat").click()
@@ -172,8 +174,11 @@ def test_a_full_store_says_so_and_saves_once_there_is_room(visit, talker):
     }""")
     user.ask("New")
     expect(user.notice).to_contain_text("storage is full")
-    expect(user.titles).to_have_text(["New", "Old"])
-    assert [len(each["messages"]) for each in json.loads(export(user))["conversations"]] == [2, 2]
+    user.button("New chat").click()
+    expect(user.questions).to_have_count(0)
+    user.ask("Newer")
+    expect(user.titles).to_have_text(["Newer", "New", "Old"])
+    assert [len(each["messages"]) for each in json.loads(export(user))["conversations"]] == [2] * 3
 
     user.page.evaluate("makeRoom()")
     act_on(user, "Old", "Delete")

@@ -47,9 +47,12 @@ export async function save() {
 export async function refreshList() {
   const stored = await database.list().catch(() => []);
   const missing = unsavedConversations().filter(({ id }) => !stored.some((each) => each.id === id));
-  state.list = [...missing.map(({ id, title }) => ({ id, title, updatedAt: Date.now() })), ...stored];
+  const entries = missing.map(({ id, title, record }) => ({ id, title, updatedAt: latestTime(record.messages) }));
+  state.list = [...entries, ...stored].sort((a, b) => b.updatedAt - a.updatedAt);
   changed();
 }
+
+const latestTime = (messages) => messages.reduce((latest, { createdAt }) => Math.max(latest, createdAt), 0);
 
 /** Resolves to the result of `work`, or to undefined once the failure has been shown. */
 export function reporting(work, consequence) {
