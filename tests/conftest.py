@@ -36,6 +36,13 @@ def pytest_configure(config):
     config.add_cleanup(scratch.cleanup)
     config.stash[_SCRATCH] = scratch.name
     _use_new_cache_folder(config)
+    _speed_up_mlxs_compiler(config)
+
+
+def _speed_up_mlxs_compiler(config):
+    from tests.support.mlx_headers import use_precompiled_header
+
+    use_precompiled_header(_lasting_folder(config))
 
 
 def pytest_report_header():

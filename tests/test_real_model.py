@@ -10,7 +10,7 @@ from mlx_lm.generate import generate_step
 from ds4.engine.request import Sampling
 from ds4.model.forward.probe import Packing
 from ds4.service.startup import start
-from ds4.settings import Settings
+from ds4.settings import Settings, Speculation
 from tests.support.asking import ask, ask_all, chat_request
 
 GREEDY = Sampling(temperature=0)
@@ -32,7 +32,8 @@ def test_greedy_output_without_kernels_equals_mlx_lms(smollm2):
 @pytest.mark.parametrize("kv_bits", [None, 8, 4])
 @pytest.mark.parametrize("weights", ["smollm2", "smollm2_4bit"])
 def test_rounding_does_not_turn_batching_off(request, caplog, weights, kv_bits):
-    settings = Settings(model=str(request.getfixturevalue(weights)), kv_bits=kv_bits)
+    folder, no_drafts = request.getfixturevalue(weights), Speculation(types=("none",))
+    settings = Settings(model=str(folder), kv_bits=kv_bits, speculation=no_drafts)
     with caplog.at_level("INFO", "ds4"):
         start(settings).close()
     assert f"Batches: {Packing.ROUTED.value}" in caplog.messages

@@ -17,6 +17,8 @@ if sys.platform == "linux":
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
+# Python's default of 700 new objects makes it look for cycles far more often than tests make any.
+gc.set_threshold(20_000)
 _FREEZE, _UNFREEZE = gc.freeze, gc.unfreeze
 
 LONGEST_FILES = (
