@@ -49,6 +49,7 @@ def parse() -> argparse.Namespace:
     add("--llama-python", metavar="PATH", help="a Python with llama-cpp-python[server] and gguf")
     add("--llama-server", metavar="PATH", help="llama.cpp's own server, for the agent part")
     add("-t", "--threads", type=int, metavar="N", help="for ds4 and llama.cpp (default: the cores)")
+    add("--memory-mb", type=whole_number(1), metavar="N", help="ds4's budget, for a large model")
     add("--work", type=Path, metavar="DIR", help="for models and logs (default: ds4's cache)")
     add("--repeats", type=whole_number(1), metavar="N", help="of each rate (default: 5)")
     add("--smoke", action="store_true", help="a few tokens a part, to check that they run")
@@ -102,6 +103,7 @@ def main() -> int:
         chosen_model=chosen,
         llama_python=options.llama_python,
         llama_binary=options.llama_server,
+        memory_mb=options.memory_mb,
     )
     # Only the table goes to stdout.
     with contextlib.redirect_stdout(sys.stderr):

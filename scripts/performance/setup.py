@@ -69,6 +69,7 @@ class Setup:
     chosen_model: Path | None
     llama_python: str | None
     llama_binary: str | None = None
+    memory_mb: int | None = None
 
     @property
     def model(self) -> Path:
@@ -80,6 +81,7 @@ class Setup:
         """Speculation is off unless it is the subject, as it would flatter every other rate."""
         flags = ["-m", str(model), "-t", str(self.threads)]
         flags += ["--kernels", kernels, "--spec-type", speculation]
+        flags += ["--memory-mb", str(self.memory_mb)] if self.memory_mb else []
         return self._serve(f"ds4-kernels-{kernels}-spec-{speculation}", ds4_command(flags), model)
 
     def mlx_lm(self, model: Path) -> contextlib.AbstractContextManager[Peer]:

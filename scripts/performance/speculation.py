@@ -1,7 +1,9 @@
 """The parts that measure ds4's default speculation against none."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 
 from ds4.bench.client.exchange import Prompt, TimedReply, user
@@ -15,6 +17,9 @@ from scripts.performance.throughput import STREAMS
 
 _Case = tuple[str, Callable[[], str], int, float]
 """A row's name, its task, how many callers send one at once, and its target."""
+
+_PAIRS_PER_START = 4
+"""A process can be a few percent slower than its twin for all its life, so both are replaced."""
 
 
 def edit(setup: Setup) -> Iterator[Result]:
@@ -34,21 +39,43 @@ def prose(setup: Setup) -> Iterator[Result]:
 
 def _compare(setup: Setup, repeats: int, *cases: _Case) -> Iterator[Result]:
     """Both servers get the same prompts, each of which a server sees once."""
-    with setup.ds4(setup.model, speculation="auto") as auto, setup.ds4(setup.model) as none:
-        for peer in (auto, none):
+    rates: dict[tuple[_Case, str], list[float]] = defaultdict(list)
+    shares: dict[_Case, list[float]] = defaultdict(list)
+    kinds = ["auto", "none"]
+    for done in range(0, repeats, _PAIRS_PER_START):
+        count = min(_PAIRS_PER_START, repeats - done)
+        waves = {case: [_wave(setup, case) for _ in range(count)] for case in cases}
+        # With a memory limit, the model may not fit twice.
+        for together in [[kind] for kind in kinds] if setup.memory_mb else [kinds]:
+            for case, kind, wave in _play(setup, together, waves):
+                rates[case, kind].append(_rate(wave))
+                if kind == "auto":
+                    shares[case] += [reply.drafted_percent or 0 for reply in wave]
+        kinds.reverse()
+    for case in cases:
+        name, _, _, target = case
+        share = statistics.mean(shares[case])
+        label = f"{name}, `--spec-type auto` against `none` ({share:.0f}% from drafts)"
+        yield Result(label, "tok/s", rates[case, "auto"], rates[case, "none"], target)
+
+
+def _wave(setup: Setup, case: _Case) -> list[Prompt]:
+    _, task, callers, _ = case
+    return [Prompt(user(task()), setup.sizes.reply) for _ in range(callers)]
+
+
+def _play(
+    setup: Setup, kinds: list[str], waves: dict[_Case, list[list[Prompt]]]
+) -> Iterator[tuple[_Case, str, list[TimedReply]]]:
+    """Starts a server for each kind of speculation, and sends each wave to all of them in turn."""
+    with ExitStack() as stack:
+        peers = [stack.enter_context(setup.ds4(setup.model, speculation=kind)) for kind in kinds]
+        for peer in peers:
             peer.check_answer()
-        for name, task, callers, target in cases:
-            waves = [
-                [Prompt(user(task()), setup.sizes.reply) for _ in range(callers)]
-                for _ in range(repeats)
-            ]
-            trials = (partial(_next_wave, peer, iter(waves)) for peer in (auto, none))
-            drafted, plain = interleaved(repeats, *trials)
-            share = statistics.mean(
-                reply.drafted_percent or 0 for wave in drafted for reply in wave
-            )
-            label = f"{name}, `--spec-type auto` against `none` ({share:.0f}% from drafts)"
-            yield Result(label, "tok/s", [*map(_rate, drafted)], [*map(_rate, plain)], target)
+        for case, own in waves.items():
+            trials = (partial(_next_wave, peer, iter(own)) for peer in peers)
+            for kind, replies in zip(kinds, interleaved(len(own), *trials), strict=True):
+                yield from ((case, kind, wave) for wave in replies)
 
 
 def _next_wave(peer: Peer, waves: Iterator[list[Prompt]]) -> list[TimedReply]:
