@@ -172,3 +172,13 @@ def test_a_search_compares_few_places_in_a_long_history_or_reply(vocabulary, mon
         # In text of three tokens, too many places look alike for all to be compared.
         assert vocabulary == 3 or draft.tokens == text[start + 30 : start + 37]
     assert max(compared) < 300
+
+
+def test_a_replaced_token_is_replaced_again_until_the_reply_keeps_it():
+    lines = [[*range(start, start + 18), 7] for start in range(100, 400, 20)]
+    source = [token for line in lines for token in line]
+    renamed = [8 if token == 7 else token for token in source]
+    first_only = renamed[:19] + source[19:]
+    unchanged, every, once = (passes(source, reply) for reply in (source, renamed, first_only))
+    assert every <= unchanged + 1
+    assert once <= unchanged + 2

@@ -19,6 +19,7 @@ _LONGEST_CUT = 256
 """How far past that place the copy is looked for, once the reply has departed from it."""
 _SMALL_CHANGE = 5
 """Up to this many tokens replaced is an edit within a line, and the copy is likely to go on."""
+_MOST_RENAMES = 4
 _MOST_UNINDEXED = 4096
 _MOST_RECENT_MATCHES = 32
 
@@ -66,6 +67,8 @@ class _Search:
         """Where the source goes on after the last token that was copied."""
         self._departed = 0
         """How many tokens the reply has had since that one."""
+        self._renames: dict[int, int] = {}
+        """The tokens that the reply has lately written in place of the source's, oldest first."""
 
     def draft(self, context: Context, depth: int) -> Draft | None:
         self._read(context)
@@ -75,7 +78,10 @@ class _Search:
         if not starts.size:
             return None
         before = text.take(starts[:, None] - _BACK, mode="clip")
-        same = before == text.take(len(text) - _BACK, mode="clip")
+        written = text.take(len(text) - _BACK, mode="clip")
+        same = before == written
+        for old, new in self._renames.items():
+            same |= (before == old) & (written == new)
         same[:, -1] = False
         matched = same.argmin(axis=1)
         support = self._support(starts, matched)
@@ -89,7 +95,8 @@ class _Search:
             self._place, self._departed = start, 0
         # A source that runs into the end of the text is a cycle, and the guess is that it goes on.
         ahead = (self._text[start : start + depth] * depth)[:depth]
-        tokens = list(takewhile(lambda token: token > BREAK, ahead))
+        copied = takewhile(lambda token: token > BREAK, ahead)
+        tokens = [self._renames.get(token, token) for token in copied]
         predicted = start in self._sources.prediction
         return Draft(tokens, support=int(support[best]), predicted=predicted)
 
@@ -97,14 +104,25 @@ class _Search:
         """Takes the reply's new tokens, and follows the source for as long as they copy it."""
         new, self._known = context.tokens[self._known :], len(context.tokens)
         self._text += as_tokens(new)
-        for token in new:
-            if self._place is not None and not self._departed and self._text[self._place] == token:
-                self._place += 1
-            else:
-                self._departed += 1
+        for position in range(len(self._text) - len(new), len(self._text)):
+            self._follow(position)
         if len(self._text) - self._indexed > _MOST_UNINDEXED:
             self._indexes[1:] = [Index(np.frombuffer(self._text, np.intc), self._reply_start)]
             self._indexed = len(self._text)
+
+    def _follow(self, position: int) -> None:
+        """Moves the place on if the reply's token at `position` copies it, as it is or renamed."""
+        text, place, token = self._text, self._place, self._text[position]
+        if place is None:
+            return
+        if not self._departed and token in (text[place], self._renames.get(text[place])):
+            self._renames.pop(token, None)
+            self._place = place + 1
+            return
+        if self._departed == 1 and text[place] > BREAK and text[place + 1] == token:
+            self._renames[text[place]] = text[position - 1]
+            self._renames = dict([*self._renames.items()][-_MOST_RENAMES:])
+        self._departed += 1
 
     def _candidates(self, text: Text) -> Positions:
         """Positions that may follow the same tokens as the reply's next one does."""
@@ -116,8 +134,8 @@ class _Search:
         if (place := self._place) is not None:
             ahead = text[place - 1 : min(place + _LONGEST_CUT, len(text) - 1)]
             found.append((ahead == recent[-1]).nonzero()[0] + place)
-            if self._departed == 1 and place + 1 < len(text):
-                found.append(np.array([place + 1]))
+            if self._departed <= 1 and place + self._departed < len(text):
+                found.append(np.array([place + self._departed]))
         return np.concatenate(found)
 
     def _support(self, starts: Positions, matched: Positions) -> Positions:
